@@ -1,0 +1,1 @@
+"""Survive and understand cuDNN errors in PyTorch."""

@@ -1,0 +1,104 @@
+"""What is known about a failure. The guard, `doctor` and `explain` all fill in these records.
+
+Every field may be unknown, which is `None` or empty. Memory is counted in bytes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Cause = Literal[
+    "arch_mismatch",
+    "driver_mismatch",
+    "library_conflict",
+    "library_missing",
+    "out_of_memory",
+    "size_limit",
+    "bad_index",
+    "usage_error",
+    "cudnn_bug",
+    "hardware",
+    "unknown",
+]
+Confidence = Literal["certain", "likely", "possible"]
+
+
+@dataclass(frozen=True)
+class Process:
+    """Another process that holds memory on a GPU."""
+
+    pid: int
+    memory: int | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str | None = None
+    index: int | None = None  # as CUDA numbers it; None where CUDA_VISIBLE_DEVICES hides the card
+    capability: tuple[int, int] | None = None
+    memory_total: int | None = None
+    memory_free: int | None = None
+    memory_allocated: int | None = None  # live tensors of this process
+    memory_reserved: int | None = None  # live tensors and the allocator's cache
+    memory_limit: int | None = None  # set_per_process_memory_fraction, where one is set
+    other_processes: tuple[Process, ...] = ()
+    ecc_uncorrected: int | None = None
+
+
+@dataclass(frozen=True)
+class Environment:
+    """The machine and its software."""
+
+    python: str | None = None
+    os: str | None = None
+    framework: str | None = None  # "pytorch", "tensorflow", "jax", "onnxruntime", "caffe", ...
+    framework_version: str | None = None
+    cuda_build: str | None = None
+    architectures: tuple[str, ...] = ()  # "sm_90", "compute_90"
+    cudnn_built: str | None = None  # dotted, as "9.10.2"
+    cudnn_loaded: str | None = None
+    libraries: tuple[str, ...] = ()  # paths of the NVIDIA libraries that are loaded
+    driver: str | None = None
+    gpus: tuple[Gpu, ...] = ()
+    xids: tuple[int, ...] = ()
+    flags: dict[str, str] = field(default_factory=dict)  # "cudnn.benchmark": "False"
+    variables: dict[str, str] = field(default_factory=dict)  # from an allow-list
+    rank: int | None = None
+    world_size: int | None = None
+    unreadable: tuple[str, ...] = ()  # what could not be read, and why
+
+
+@dataclass(frozen=True)
+class Operation:
+    """The call that failed."""
+
+    # "convolution", "batch_norm", "instance_norm", "rnn", "grid_sample", "affine_grid", "ctc" or "attention"
+    kind: str | None = None
+    phase: str | None = None  # "forward" or "backward"
+    shapes: tuple[tuple[int, ...], ...] = ()  # of the tensor arguments, the input first
+    dtypes: tuple[str, ...] = ()  # "float32", one for each shape
+    sequence_length: int | None = None  # for an RNN
+    output_elements: int | None = None
+    device: int | None = None  # Gpu.index
+
+
+@dataclass(frozen=True)
+class Facts:
+    environment: Environment = field(default_factory=Environment)
+    operation: Operation = field(default_factory=Operation)
+    device_healthy: bool | None = None  # whether a small kernel ran after the failure
+    device_error: str | None = None  # what that kernel raised, or that it timed out
+    # Experiments, by the remedy's name: "release_memory", "disable_cudnn" or "split_batch".
+    cured_by: str | None = None
+    not_cured_by: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One possible cause."""
+
+    cause: Cause
+    confidence: Confidence
+    evidence: str
+    fix: str
