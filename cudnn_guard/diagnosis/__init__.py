@@ -1,0 +1,30 @@
+"""From an error's text and the facts around it to ranked causes. Pure functions, with no torch."""
+
+from __future__ import annotations
+
+from cudnn_guard.diagnosis.case import Case
+from cudnn_guard.diagnosis.errors import final_message
+from cudnn_guard.diagnosis.facts import Environment, Facts, Finding
+from cudnn_guard.diagnosis.ranking import list_problems, rank
+from cudnn_guard.diagnosis.rules import failure_clues, machine_clues
+from cudnn_guard.diagnosis.text import normalise
+
+__all__ = ["check_environment", "diagnose"]
+
+
+def diagnose(text: str, facts: Facts) -> list[Finding]:
+    """Return the possible causes of an error, best first. The list is never empty."""
+    if facts.device_healthy is False:
+        # On a broken device every call fails, with whichever status it happens to have: 4003, "host allocation
+        # failed", has been seen after a bad embedding index. Only the health check's own error is evidence.
+        text = facts.device_error or ""
+    elif facts.device_healthy and "Original Traceback" in text:
+        text = final_message(text)
+    case = Case(normalise(text), facts)
+    return rank(case, failure_clues(case))
+
+
+def check_environment(environment: Environment) -> list[Finding]:
+    """Return the problems that show without any error, worst first. A healthy machine has none."""
+    case = Case("", Facts(environment))
+    return list_problems(case, machine_clues(case))

@@ -1,0 +1,121 @@
+"""What a rule is given, and what it gives back."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cudnn_guard.diagnosis import versions
+from cudnn_guard.diagnosis.facts import Cause, Environment, Facts, Gpu
+from cudnn_guard.diagnosis.symptoms import Symptom, find_symptom
+from cudnn_guard.diagnosis.tables.builds import cuda_range
+from cudnn_guard.diagnosis.tables.gpus import Capability, capability_of
+from cudnn_guard.diagnosis.text import pattern
+from cudnn_guard.diagnosis.versions import Version
+
+# The weights of a cause's clues add up. A symptom alone gives a cause up to 40.
+SLIGHT = 6
+WEAK = 15
+FAIR = 30
+STRONG = 60
+DECISIVE = 100  # the only weight that can make a cause certain
+
+SETUP_CAUSES: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
+
+
+@dataclass(frozen=True)
+class Clue:
+    """One reason for a cause or, with a negative weight, against it."""
+
+    cause: Cause
+    weight: int
+    evidence: str = ""
+    fix: str = ""  # empty where the cause's general advice fits
+    background: bool = False  # true of the error in general, so worth saying only if nothing else is known
+
+
+@dataclass(frozen=True)
+class Case:
+    text: str  # normalised
+    facts: Facts
+
+    def has(self, *phrases: str) -> bool:
+        return any(phrase in self.text for phrase in phrases)
+
+    def matches(self, expression: str) -> bool:
+        return pattern(expression).search(self.text) is not None
+
+    @property
+    def environment(self) -> Environment:
+        return self.facts.environment
+
+    @property
+    def live(self) -> bool:
+        """Whether the facts were measured in the failing process, not read from a text."""
+        return self.facts.device_healthy is not None
+
+    @cached_property
+    def symptom(self) -> Symptom | None:
+        return find_symptom(self.text)
+
+    @property
+    def family(self) -> str | None:
+        return self.symptom and self.symptom.family
+
+    @property
+    def kind(self) -> str | None:
+        if self.facts.operation.kind:
+            return self.facts.operation.kind
+        if self.family in ("attention_plan", "attention_run"):
+            return "attention"
+        return "convolution" if self.family in ("engine", "algorithm", "tf_algorithm") else None
+
+    @property
+    def framework(self) -> str:
+        return self.environment.framework or "pytorch"
+
+    @property
+    def torch(self) -> Version | None:
+        return versions.parse(self.environment.framework_version) if self.framework == "pytorch" else None
+
+    @property
+    def cuda(self) -> Version | None:
+        return versions.parse(self.environment.cuda_build)
+
+    @property
+    def cuda_bounds(self) -> tuple[Version, Version] | None:
+        """The oldest and the newest CUDA that the framework can have been built with."""
+        if self.cuda:
+            return self.cuda, self.cuda
+        return cuda_range(self.framework, versions.parse(self.environment.framework_version))
+
+    @property
+    def cudnn(self) -> Version | None:
+        return versions.parse_cudnn(self.environment.cudnn_loaded or self.environment.cudnn_built)
+
+    @property
+    def driver(self) -> Version | None:
+        return versions.parse(self.environment.driver)
+
+    @property
+    def windows(self) -> bool:
+        return (self.environment.os or "").lower().startswith("windows")
+
+    @cached_property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPU that failed or, if that is not known, those that can have."""
+        gpus, device = self.environment.gpus, self.facts.operation.device
+        visible = tuple(gpu for gpu in gpus if gpu.index is not None)
+        return tuple(gpu for gpu in visible if gpu.index == device) or visible or gpus
+
+    @cached_property
+    def cards(self) -> dict[Capability, str]:
+        """Each compute capability among `gpus`, with words that name the card."""
+        cards: dict[Capability, str] = {}
+        for gpu in self.gpus:
+            if capability := gpu.capability or capability_of(gpu.name or ""):
+                cards.setdefault(capability, f"{gpu.name or 'GPU'} (compute capability {versions.dotted(capability)})")
+        return cards
+
+    def is_set(self, variable: str) -> bool:
+        return self.environment.variables.get(variable, "") not in ("", "0")

@@ -1,0 +1,67 @@
+"""Weigh the clues into findings, best first."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from cudnn_guard.diagnosis.advice import general_fix, how_to_confirm
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG, WEAK, Case, Clue
+from cudnn_guard.diagnosis.facts import Cause, Confidence, Finding
+
+_LIKELY = 45
+_MOST_SHOWN: dict[Confidence, int] = {"certain": 1, "likely": 3, "possible": 5}
+
+
+def rank(case: Case, clues: Iterable[Clue]) -> list[Finding]:
+    """Rival explanations of one failure: a close rival lowers the confidence, and a sure cause hides the guesses."""
+    groups = _group(clues)
+    scores = {cause: sum(clue.weight for clue in group) for cause, group in groups.items()}
+    order = sorted((cause for cause in groups if scores[cause] > 0), key=lambda cause: -scores[cause])
+    if not order:
+        return [Finding("unknown", "possible", "Nothing that is known points to a cause.", general_fix(case, "unknown"))]
+    best, *rivals = order
+    runner_up = scores[rivals[0]] if rivals else 0
+    confidence: Confidence = "possible"
+    if groups[best][0].weight >= DECISIVE and runner_up < STRONG:
+        confidence = "certain"
+    elif best != "unknown" and scores[best] >= _LIKELY and (scores[best] >= STRONG or scores[best] - runner_up >= WEAK):
+        confidence = "likely"
+    shown = rivals[: _MOST_SHOWN[confidence] - 1]
+    if confidence == "possible" and "unknown" in rivals and "unknown" not in shown:
+        shown[-1] = "unknown"  # it says which facts are missing
+    return [
+        _finding(case, groups[best], confidence),
+        *(_finding(case, groups[c], "likely" if groups[c][0].weight >= DECISIVE else "possible") for c in shown),
+    ]
+
+
+def list_problems(case: Case, clues: Iterable[Clue]) -> list[Finding]:
+    """Independent problems of a machine, which do not compete."""
+    findings = []
+    for group in sorted(_group(clues).values(), key=lambda group: -group[0].weight):
+        weight = group[0].weight
+        confidence: Confidence = "certain" if weight >= DECISIVE else "likely" if weight >= STRONG else "possible"
+        if weight >= FAIR:
+            evidence = " ".join(dict.fromkeys(clue.evidence for clue in group if clue.weight >= FAIR))
+            fixes = (clue.fix or general_fix(case, clue.cause) for clue in group if clue.weight >= FAIR)
+            findings.append(Finding(group[0].cause, confidence, evidence, " ".join(dict.fromkeys(fixes))))
+    return findings
+
+
+def _group(clues: Iterable[Clue]) -> dict[Cause, list[Clue]]:
+    groups: dict[Cause, list[Clue]] = defaultdict(list)
+    for clue in dict.fromkeys(clues):
+        groups[clue.cause].append(clue)
+    return {cause: sorted(group, key=lambda clue: -clue.weight) for cause, group in groups.items()}
+
+
+def _finding(case: Case, clues: list[Clue], confidence: Confidence) -> Finding:
+    cause = clues[0].cause
+    telling = [clue for clue in clues if clue.weight > 0 and clue.evidence]
+    specific = [clue for clue in telling if not clue.background]
+    evidence = " ".join(clue.evidence for clue in (specific or telling)[:3])
+    fix = next((clue.fix for clue in clues if clue.weight > 0 and clue.fix), "") or general_fix(case, cause)
+    if confidence == "possible":
+        fix = f"{fix} {how_to_confirm(case, cause)}".strip()
+    return Finding(cause, confidence, evidence, fix)

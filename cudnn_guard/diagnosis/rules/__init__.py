@@ -1,0 +1,39 @@
+"""The rules. Each reads a `Case` and yields clues for or against causes, knowing nothing of the other rules."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cudnn_guard.diagnosis.case import Case, Clue
+from cudnn_guard.diagnosis.rules import (
+    architecture,
+    bugs,
+    circumstances,
+    driver,
+    experiments,
+    hardware,
+    libraries,
+    memory,
+    messages,
+    priors,
+    sizes,
+    variables,
+)
+
+_MACHINE_RULES = (architecture, driver, libraries, variables, hardware, bugs)
+_FAILURE_RULES = (messages, priors, memory, sizes, experiments, circumstances)
+
+
+def machine_clues(case: Case) -> Iterator[Clue]:
+    for rule in _MACHINE_RULES:
+        yield from rule.clues(case)
+
+
+def failure_clues(case: Case) -> Iterator[Clue]:
+    clues = [clue for rule in _FAILURE_RULES for clue in rule.clues(case)]
+    # A flaw of the machine need not be this error's cause: it must not outvote a message that names another.
+    named = messages.named_causes(case)
+    for clue in machine_clues(case):
+        if not named or clue.cause in named or bugs.explains_memory(case, clue):
+            clues.append(clue)
+    yield from clues

@@ -1,0 +1,33 @@
+"""The driver against the build's CUDA version."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cudnn_guard.diagnosis.advice import framework_name, suitable_build
+from cudnn_guard.diagnosis.case import FAIR, STRONG, WEAK, Case, Clue
+from cudnn_guard.diagnosis.tables.builds import minimum_driver
+from cudnn_guard.diagnosis.versions import dotted, older, parse
+
+
+def clues(case: Case) -> Iterator[Clue]:
+    if case.facts.device_healthy:
+        yield Clue("driver_mismatch", -FAIR)
+        return
+    if case.driver is None or case.cuda_bounds is None:
+        return
+    cuda = case.cuda_bounds[0]
+    minimum = minimum_driver(cuda, case.windows)
+    # NVIDIA's forward-compatibility package lets a data-centre GPU run a newer CUDA on an old driver.
+    if minimum is None or any("/compat/" in path for path in case.environment.libraries):
+        return
+    if not older(case.driver, parse(minimum) or ()):
+        yield Clue("driver_mismatch", -WEAK // 2)
+        return
+    fix = f"Update the NVIDIA driver to {minimum} or later, and reboot."
+    if case.framework == "pytorch" and case.driver[0] >= 450 and case.cards and max(case.cards) < (10, 0):
+        fix += f" Or keep the driver. {suitable_build(case, max(case.cards))}"
+    else:
+        fix += f" Or install a build of {framework_name(case)} for an older CUDA."
+    evidence = f"CUDA {dotted(cuda)} needs driver {minimum} or later, and this one is {case.environment.driver}."
+    yield Clue("driver_mismatch", STRONG + WEAK, evidence, fix)

@@ -1,0 +1,96 @@
+"""The dynamic loader's messages, which count only when they are about one of NVIDIA's libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cudnn_guard.diagnosis.advice import reinstall, search_path
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG, WEAK, Case, Clue
+from cudnn_guard.diagnosis.text import pattern
+
+_LIBRARY = (
+    r"((?:lib)?(?:cudnn|cublas|cudart|cuda|nvcuda|cufft|curand|cusolver|cusparse|nvrtc|nvjitlink|zlibwapi)"
+    r"[\w-]{0,40}\.(?:so(?:\.\d{1,3}){0,3}|dll))"
+)
+_NOT_FOUND = (
+    _LIBRARY + r"'?:? (?:cannot open shared object|(?:is |was )?(?:not found|missing)|no such file)",
+    r"(?:could not|couldn't|unable to|cannot|failed to) (?:load|locate|find|open)"
+    r"(?: any of| dynamic| cuda| library| dso| module)* ['\"{]?" + _LIBRARY,
+    r"error loading \"[^\"]{0,300}?" + _LIBRARY,
+)
+_WRONG_SYMBOL = (
+    _LIBRARY + r"'?:? (?:undefined (?:symbol|reference)|symbol \S{1,300},? version|version \S{1,60} not found)",
+    r"(?:undefined symbol:?|undefined reference to|symbol) '?(?:cudnn|cublas|__nvjitlink|_zn5cudnn)\S{0,300}"
+    r"(?<!symbol cudnncreate)",
+    r"(?:winerror|error code:?|error) 127\b.{0,300}?" + _LIBRARY,
+    _LIBRARY + r".{0,20}error code:? 127\b",
+)
+PHRASES = (
+    "cannot open shared object",
+    "could not load",
+    "could not locate",
+    "unable to load any of",
+    "cannot load symbol",
+    "undefined symbol",
+    "error loading",
+    "loadlibrary failed",
+    "not defined in file",
+    "is not found or cannot be loaded",
+)
+
+
+def clues(case: Case) -> Iterator[Clue]:
+    if not case.has(".so", ".dll", "symbol", "loadlibrary"):
+        return
+    # "Cannot load symbol" is how cuDNN's loader goes on after it has found no library at all.
+    text = pattern(r"(?:cannot|could not) load symbol \w+").sub("", case.text)
+    if any(pattern(expression).search(text) for expression in _WRONG_SYMBOL):
+        evidence = "A CUDA or cuDNN library lacks a symbol that another expects, so they are of different versions."
+        yield Clue("library_conflict", DECISIVE, evidence)
+    elif names := [match[1] for expression in _NOT_FOUND for match in pattern(expression).finditer(text)]:
+        yield from _not_found(case, names)
+    elif case.matches(r"(?:cannot|could not) load symbol cu"):
+        yield Clue("library_missing", STRONG, "cuDNN could not load one of its own functions.")
+        yield Clue("library_conflict", STRONG - WEAK, "A library of another version would lack the function too.")
+    elif case.matches(r"loadlibrary failed with error 126.{0,400}providers_cuda"):
+        yield Clue("library_missing", STRONG, "Windows found no DLL that ONNX Runtime's CUDA provider depends on.")
+        yield Clue("library_conflict", WEAK, "The CUDA or cuDNN that is installed may be of another major version.")
+
+
+def _not_found(case: Case, names: list[str]) -> Iterator[Clue]:
+    name = next((name for name in names if "cudnn" in name or "zlib" in name), names[0])
+    name = names[0] if "cannot open shared" in case.text and "nvrtc" in names[0] else name
+    if name.startswith(("libcuda.so", "nvcuda")) and not case.has("libcudnn"):
+        evidence = f"{name}, which belongs to the driver, was not found."
+        yield Clue("driver_mismatch", STRONG, evidence, "Install the NVIDIA driver; in Docker, pass `--gpus all`.")
+        yield Clue("library_missing", FAIR, evidence)
+        return
+    if case.has("paging file is too small"):
+        fix = "Enlarge Windows' paging file, or start fewer data loader workers: each one loads these libraries."
+        yield Clue("out_of_memory", DECISIVE, f"Windows had too little virtual memory to load {name}.", fix)
+        return
+    # torch goes on without NVRTC after a warning, and TensorFlow without any of them, so a later error may be unrelated.
+    survivable = case.has("applied workaround for cudnn issue", "dlerror")
+    weight = FAIR if survivable and "cudnn" not in name and case.symptom else STRONG + FAIR
+    yield Clue("library_missing", weight, f"{name} could not be loaded.", _fix(case, name))
+    yield Clue("library_conflict", WEAK, f"Another major version may be installed than the one that {name} is from.")
+
+
+def _fix(case: Case, name: str) -> str:
+    zlib = "cuDNN 8 on Windows needs zlibwapi.dll (64-bit), which it does not ship: put that in a folder on `PATH`."
+    if "zlib" in name:
+        return zlib
+    if name in ("libnvrtc.so", "libcuda.so"):
+        return (
+            f"cuDNN asks for {name} without a version number. Link that name to the versioned file "
+            f"(`ln -s {name}.N {name}`) in a folder on `LD_LIBRARY_PATH`; under WSL, add `/usr/lib/wsl/lib`."
+        )
+    place = f"Put the folder that holds {name} on `{search_path(case)}` before the program starts."
+    if version := pattern(r"cudnn\w*?(?:\.so\.|64_)([89])").search(name):
+        place += (
+            f' `pip install "nvidia-cudnn-cu12=={version[1]}.*"` provides it for CUDA 12, in the `nvidia/cudnn` folder '
+            "of site-packages (look under both `lib` and `lib64`)."
+        )
+    if name.endswith("64_8.dll"):
+        return f"{place} If it is there already, what it depends on is missing: {zlib}"
+    return f"{place} Otherwise, {reinstall(case)}."

@@ -1,0 +1,67 @@
+"""Sizes beyond what cuDNN's kernels can index or launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from cudnn_guard.diagnosis.advice import without_cudnn
+from cudnn_guard.diagnosis.case import FAIR, STRONG, WEAK, Case, Clue
+
+MAX_GRID = 65_535  # a CUDA grid's second and third dimensions
+MAX_INDEX = 2**31 - 1
+MAX_CTC_TARGET = 255
+
+_SIZE_IN_WORDS = (
+    r"\b2 ?(?:\^|\*\*) ?3[12]\b|\bint_?(?:32_)?max\b|\b32-bit (?:index|limit|overflow)"
+    r"|\b(?:int32|integer|index) overflow|\b2,?147,?483,?64[78]\b(?! bytes)|billion elements"
+)
+
+
+def clues(case: Case) -> Iterator[Clue]:
+    if case.symptom is None or case.facts.device_healthy is False and case.family != "illegal_access":
+        return
+    # Recent versions of cuDNN take many such sizes, so a size weighs most with the errors that a limit gives.
+    typical = case.family in ("not_supported", "attention_run", "illegal_access", "launch_limits", "bad_param")
+    weight = STRONG if typical else FAIR + WEAK if not case.live else FAIR
+    if exceeded := _exceeded(case):
+        yield Clue("size_limit", weight, *exceeded)
+    elif not case.live and case.matches(_SIZE_IN_WORDS):
+        yield Clue("size_limit", FAIR, "The report speaks of sizes at the limit of 32-bit indexing.")
+    elif case.live and case.facts.operation.shapes:
+        yield Clue("size_limit", -WEAK)
+
+
+def _exceeded(case: Case) -> tuple[str, str] | None:
+    operation = case.facts.operation
+    otherwise = f"Or {without_cudnn(case)}."
+    length = operation.sequence_length or 0
+    if case.kind == "ctc":
+        if length > MAX_CTC_TARGET:
+            fix = "Pass the targets as int64, which selects torch's own CTC loss."
+            return f"A target has {length:,} labels, and cuDNN's CTC loss takes {MAX_CTC_TARGET}.", fix
+    elif length > MAX_GRID:
+        return (
+            f"The sequence has {length:,} steps, and cuDNN takes at most {MAX_GRID:,}.",
+            f"Run the sequence in pieces of at most {MAX_GRID:,} steps, passing the hidden state from one to the next; "
+            f"a smaller batch does not help. {otherwise}",
+        )
+    elements = max([operation.output_elements or 0, *map(math.prod, operation.shapes)])
+    if elements > MAX_INDEX:
+        return (
+            f"A tensor of this call has {elements:,} elements, more than a 32-bit index can reach.",
+            f"Use a smaller batch, or cut the input into tiles, so that it stays below 2^31 elements. {otherwise}",
+        )
+    for shape in operation.shapes[:1] if case.live else operation.shapes:
+        if shape and shape[0] > MAX_GRID:
+            return (
+                f"The input's first dimension is {shape[0]:,}, and some kernels take at most {MAX_GRID:,}.",
+                f"Call the layer on pieces of at most {MAX_GRID:,} rows, as from `x.split(32768)`, and join the results."
+                + ("" if case.kind == "attention" else f" {otherwise}"),
+            )
+        if case.kind == "rnn" and not length and max(shape, default=0) > MAX_GRID:
+            return (
+                f"The RNN's input has a dimension of {max(shape):,}, and cuDNN takes at most {MAX_GRID:,} steps.",
+                f"Run the sequence in shorter pieces, passing the hidden state from one to the next. {otherwise}",
+            )
+    return None

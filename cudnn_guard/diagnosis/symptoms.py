@@ -1,0 +1,160 @@
+"""Errors that do not name their cause, and how often each cause turns out to be behind them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_guard.diagnosis.facts import Cause
+from cudnn_guard.diagnosis.tables.statuses import CUDNN_STATUSES
+from cudnn_guard.diagnosis.text import pattern
+
+
+@dataclass(frozen=True)
+class Symptom:
+    family: str  # a key of PRIORS
+    label: str  # how the evidence names it
+
+
+# Weights before any other fact, judged from public reports. They order the guesses and are not probabilities.
+PRIORS: dict[str, dict[Cause, int]] = {
+    "execution": {
+        "out_of_memory": 17, "arch_mismatch": 16, "bad_index": 14, "unknown": 13, "cudnn_bug": 12,
+        "library_conflict": 8, "hardware": 5,
+    },
+    "internal": {
+        "out_of_memory": 24, "bad_index": 16, "cudnn_bug": 14, "unknown": 10, "library_conflict": 9,
+        "arch_mismatch": 7, "hardware": 4,
+    },
+    "not_initialized": {
+        "out_of_memory": 22, "driver_mismatch": 16, "library_conflict": 14, "arch_mismatch": 12, "bad_index": 11,
+        "unknown": 8,
+    },
+    "mapping": {
+        "bad_index": 16, "arch_mismatch": 15, "unknown": 14, "cudnn_bug": 13, "out_of_memory": 12, "hardware": 4,
+    },
+    "not_supported": {"size_limit": 26, "out_of_memory": 15, "cudnn_bug": 14, "usage_error": 10, "unknown": 6},
+    "bad_param": {"usage_error": 26, "cudnn_bug": 14, "size_limit": 12, "library_conflict": 10, "unknown": 6},
+    "engine": {
+        "out_of_memory": 21, "library_conflict": 19, "arch_mismatch": 15, "cudnn_bug": 10, "size_limit": 7,
+        "bad_index": 6, "unknown": 5,
+    },
+    "algorithm": {"out_of_memory": 40, "arch_mismatch": 12, "cudnn_bug": 10, "library_conflict": 8, "unknown": 5},
+    "tf_algorithm": {
+        "out_of_memory": 30, "library_conflict": 20, "library_missing": 10, "driver_mismatch": 9, "arch_mismatch": 7,
+    },
+    "dnn_start": {"library_conflict": 22, "out_of_memory": 20, "library_missing": 12, "driver_mismatch": 10},
+    "attention_plan": {
+        "cudnn_bug": 30, "arch_mismatch": 12, "library_conflict": 11, "library_missing": 8, "size_limit": 6,
+    },
+    "attention_run": {"cudnn_bug": 22, "out_of_memory": 20, "size_limit": 14, "bad_index": 6, "unknown": 5},
+    "illegal_access": {
+        "bad_index": 22, "cudnn_bug": 17, "size_limit": 13, "hardware": 10, "out_of_memory": 8, "unknown": 7,
+    },
+    "launch_failure": {"hardware": 24, "bad_index": 17, "cudnn_bug": 14, "unknown": 10},
+    "launch_limits": {"size_limit": 24, "usage_error": 14, "arch_mismatch": 10, "unknown": 8},
+    "cuda_unknown": {"driver_mismatch": 22, "hardware": 21, "unknown": 12},
+    "cuda_start": {"usage_error": 22, "driver_mismatch": 20, "hardware": 8, "unknown": 7},
+    "cublas_start": {"out_of_memory": 24, "bad_index": 22, "library_conflict": 10, "unknown": 8},
+    "cublas": {
+        "bad_index": 18, "arch_mismatch": 16, "library_conflict": 14, "out_of_memory": 13, "usage_error": 10,
+        "unknown": 8,
+    },
+    "wrong_numbers": {"cudnn_bug": 30, "usage_error": 12, "hardware": 6, "unknown": 5},
+    "other": {"unknown": 20, "cudnn_bug": 12, "library_conflict": 11, "out_of_memory": 10},
+}  # fmt: skip
+
+_STATUS_FAMILIES = (
+    ("INTERNAL_ERROR_TEXTURE", "mapping"),
+    ("EXECUTION_FAILED", "execution"),
+    ("INTERNAL_ERROR", "internal"),
+    ("ALLOC_FAILED", "internal"),
+    ("NOT_INITIALIZED", "not_initialized"),
+    ("MAPPING_ERROR", "mapping"),
+    ("NOT_SUPPORTED", "not_supported"),
+    ("BAD_PARAM", "bad_param"),
+    ("INVALID_VALUE", "bad_param"),
+)
+
+# Phrase: family. Where a text has several, the earlier row tells more.
+PHRASES = {
+    "unable to find an engine": "engine",
+    "unable to find a valid cudnn algorithm": "algorithm",
+    "no valid convolution algorithms": "algorithm",
+    "failed to get convolution algorithm": "tf_algorithm",
+    "no algorithm worked": "tf_algorithm",
+    "failed to determine best cudnn convolution algorithm": "tf_algorithm",
+    "dnn library initialization failed": "dnn_start",
+    "could not create cudnn handle": "dnn_start",
+    "fail to find the dnn implementation": "dnn_start",
+    "no execution plans support the graph": "attention_plan",
+    "no valid execution plans": "attention_plan",
+    "cudnn frontend error": "attention_plan",
+    "mha_graph": "attention_run",
+    "cudnn sdpa execution failed": "attention_run",
+    "illegal memory access": "illegal_access",
+    "cuda_error_illegal_address": "illegal_access",
+    "error: misaligned address": "illegal_access",
+    "cuda_error_misaligned_address": "illegal_access",
+    "unspecified launch failure": "launch_failure",
+    "cuda_error_launch_failed": "launch_failure",
+    "illegal instruction was encountered": "launch_failure",
+    "cuda_error_illegal_instruction": "launch_failure",
+    "cudnn launch failure": "execution",
+    "failed to call thenrnn": "execution",
+    "invalid configuration argument": "launch_limits",
+    "cuda error: invalid argument": "launch_limits",
+    "cuda runtime error (11)": "launch_limits",
+    "cublas_status_not_initialized": "cublas_start",
+    "cublas_status_alloc_failed": "cublas_start",
+    "cublas_status_": "cublas",
+    "cublas runtime error": "cublas",
+    "cuda unknown error": "cuda_unknown",
+    "cuda error: unknown error": "cuda_unknown",
+    "cuda_error_unknown": "cuda_unknown",
+    "cuda error: initialization error": "cuda_start",
+    "cuda_error_not_initialized": "cuda_start",
+    "cuda driver initialization failed": "cuda_start",
+    "cudnn produced non-finite values": "wrong_numbers",
+    "cudnn error:": "other",
+    "cudnn failure": "other",
+    "cuda error:": "other",
+    "cuda runtime error": "other",
+    "cuda driver error:": "other",
+    "cuda failure": "other",
+    "== cudasuccess (": "other",
+}
+
+_WRONG = r"\b(?:nans?|non-finite|garbage|(?:wrong|incorrect) (?:results?|outputs?|values|gradients?|numbers))\b"
+_WITHOUT_CUDNN = r"cudnn(?:\.enabled ?= ?false| (?:is )?(?:disabled|off)\b| attention| sdpa|_attention|_sdp)"
+
+
+def find_status(text: str) -> str | None:
+    """The first cuDNN status in a normalised text, without its prefix."""
+    if match := pattern(r"cudnn_status_(?!success)([a-z][a-z_]{3,50})").search(text):
+        return match[1].upper()
+    numbered = r"cudnn_status_success \((\d{1,4}) vs|cudnn (?:failure|error|status)(?: code)?:? \(?(\d{1,4})\b(?!\.\d)"
+    if match := pattern(numbered).search(text):
+        code = int(match[1] or match[2])
+        return CUDNN_STATUSES.get(code) or CUDNN_STATUSES.get(code // 1000 * 1000)
+    return None
+
+
+def find_symptom(text: str) -> Symptom | None:
+    if status := find_status(text):
+        family = next((family for prefix, family in _STATUS_FAMILIES if status.startswith(prefix)), "other")
+        return Symptom(family, f"CUDNN_STATUS_{status}")
+    for phrase, family in PHRASES.items():
+        if phrase in text:
+            return Symptom(family, "This error" if family == "other" else f'"{quote(phrase)}"')
+    # A loss that turns NaN is everyday news in a training log: it counts only if the text ties it to cuDNN.
+    if pattern(_WRONG).search(text) and pattern(_WITHOUT_CUDNN + "|conv3d.{0,300}cudnn|cudnn.{0,300}conv3d").search(text):
+        return Symptom("wrong_numbers", "A wrong result from cuDNN")
+    return None
+
+
+def quote(phrase: str) -> str:
+    """Give a lower-case phrase back the capitals that a reader expects."""
+    phrase = pattern(r"\b(?:cu\w+_(?:status|error)_\w*|cuda|gpu|nvidia|ecc|ptx|rnn|dnn|nvml|ctc)\b").sub(
+        lambda match: match[0].upper(), phrase
+    )
+    return phrase.replace("cudnn ", "cuDNN ")

@@ -1,0 +1,1 @@
+"""Published facts about GPUs, drivers, builds and cuDNN, kept as data. Each table names its source."""

@@ -1,0 +1,79 @@
+"""Known bugs by version. The list is far from complete, so a version's absence proves nothing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_guard.diagnosis.versions import Version
+
+# Source: NVIDIA's cuDNN support matrices and torch/backends/cudnn/__init__.py. From this cuDNN on: the oldest GPU.
+CUDNN_OLDEST_GPU: dict[Version, tuple[int, int]] = {(9, 0): (5, 0), (9, 11): (7, 5)}
+# From this GPU on: a cuDNN older than this has no code for it.
+GPU_OLDEST_CUDNN: dict[tuple[int, int], Version] = {(8, 0): (8, 0), (10, 0): (9, 6)}
+
+
+@dataclass(frozen=True)
+class Bug:
+    component: str  # "cuDNN" or "torch"
+    first: Version
+    fixed: Version
+    kind: str  # Operation.kind
+    what: str
+    fix: str
+    source: str
+    needs: tuple[str, ...] = ()  # "half" precision, "3d" input, or "blackwell" (capability 10.x and 11.x)
+    spared: tuple[Version, ...] = ()
+    warn_ahead: bool = False  # torch does not avoid it, or not in every release, and it can pass unnoticed
+
+
+BUGS = (
+    Bug(
+        "cuDNN", (7, 4, 1), (7, 4, 2), "batch_norm",
+        "channels-last float16 batch norm can crash or give wrong output",
+        "Upgrade cuDNN to 7.4.2 or later.",
+        "cuDNN 7.4.2 release notes", needs=("half",),
+    ),
+    Bug(
+        "cuDNN", (9, 8), (9, 15), "convolution",
+        "half-precision 3D convolutions can give wrong results silently; torch 2.9 avoids cuDNN for them, "
+        "and then needs far more time and memory",
+        "If you use 3D convolutions in float16 or bfloat16, move to torch 2.9.1 or later with cuDNN 9.15 or later.",
+        "pytorch/pytorch#163539, #166643", needs=("half", "3d"), warn_ahead=True,
+    ),
+    Bug(
+        "torch", (2, 9), (2, 10), "convolution",
+        "half-precision 3D convolutions bypass cuDNN before 9.15, and then need far more time and memory",
+        "Move to torch 2.9.1 or later with cuDNN 9.15 or later.",
+        "pytorch/pytorch#166643", needs=("3d",),
+    ),
+    Bug(
+        "cuDNN", (9, 10, 0), (9, 10, 2), "attention",
+        "half-precision attention has known faults",
+        "Upgrade cuDNN to 9.10.2 or later.",
+        "a check in torch's binaries",
+    ),
+    Bug(
+        "cuDNN", (9, 11), (9, 15, 1), "attention",
+        "attention has known faults with dropout, sliding windows, and lengths that are not a multiple of 128",
+        "Upgrade cuDNN to 9.15.1 or later.",
+        "sdp_utils.cpp, pytorch/pytorch#169849",
+    ),
+    Bug(
+        "cuDNN", (9, 18, 1), (9, 18, 2), "attention",
+        "attention has no backward pass for a key length of 1",
+        "Use another attention backend for such inputs.",
+        "cuDNN release notes",
+    ),
+    Bug(
+        "cuDNN", (9, 19), (9, 25, 1), "attention",
+        "attention with a query length of 1 is faulty on compute capability 10.x and 11.x",
+        "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later.",
+        "aten/src/ATen/native/cudnn/MHA.cpp", needs=("blackwell",), spared=((9, 24, 1),),
+    ),
+    Bug(
+        "torch", (2, 5, 0), (2, 5, 1), "attention",
+        "attention goes to cuDNN by default, even for inputs that cuDNN rejects",
+        "Upgrade torch to 2.5.1 or later.",
+        "huggingface/diffusers#9704", warn_ahead=True,
+    ),
+)  # fmt: skip

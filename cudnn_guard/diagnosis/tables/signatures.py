@@ -1,0 +1,285 @@
+"""Messages that name their cause, in lower case. For each cause the first row that matches counts.
+
+Sources: the strings in torch's and cuDNN's binaries, CUDA's driver_types.h, and the logs in public bug reports.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG
+from cudnn_guard.diagnosis.facts import Cause
+
+
+@dataclass(frozen=True)
+class Signature:
+    cause: Cause
+    weight: int
+    phrases: tuple[str, ...]
+    meaning: str
+    fix: str = ""
+
+
+_NO_CUDNN = "inside `with torch.backends.cudnn.flags(enabled=False):`"
+_WRAP_UP = "Restart the process: the GPU is unusable after a failed assertion."
+
+SIGNATURES = (
+    # The program's own mistakes.
+    Signature(
+        "usage_error", DECISIVE,
+        ("cudnn rnn backward can only be called in training mode", "backward_input can only be called in training"),
+        "the RNN ran forward in eval mode, where cuDNN keeps nothing for a backward pass",
+        f"Call `.train()` on the RNN before its forward pass (this also turns its dropout on), or run it {_NO_CUDNN}.",
+    ),
+    Signature(
+        "usage_error", DECISIVE,
+        ("derivative for '_cudnn_rnn_backward", "derivative for _cudnn_rnn_backward",
+         "double backwards is not supported for cudnn"),
+        "cuDNN's RNNs have no second derivative",
+        f"Run the RNN's forward pass {_NO_CUDNN}.",
+    ),
+    Signature(
+        "usage_error", DECISIVE, ("cannot re-initialize cuda in forked subprocess",),
+        "the process was forked after it had started CUDA",
+        "Make no CUDA call before forking (load the model in each worker; no `--preload` in gunicorn), or use "
+        '`multiprocessing.set_start_method("spawn")`.',
+    ),
+    Signature(
+        "usage_error", DECISIVE + FAIR, ("ctc target label out of range", "cudnnctctargetlabelassert"),
+        "cuDNN rejected a CTC target",
+        f"Keep every target between 1 and the number of classes minus 1: 0 is the blank. {_WRAP_UP}",
+    ),
+    Signature(
+        "usage_error", DECISIVE, ("blank must be label 0 for cudnn",),
+        "cuDNN's CTC loss has a fixed blank",
+        "Use `blank=0`, or pass int64 targets, which selects torch's own CTC loss.",
+    ),
+    Signature(
+        "usage_error", DECISIVE,
+        ("rnn: hx is not contiguous", "rnn: cx is not contiguous", "cudnn filters (a.k.a. weights) must be contiguous"),
+        "cuDNN needs this tensor in one piece",
+        "Call `.contiguous()` on the tensor that the message names.",
+    ),
+    Signature(
+        "usage_error", DECISIVE, ("cudnn supports only up to", "getcudnndatatype"),
+        "cuDNN does not take a tensor of this type or number of dimensions",
+        f"Cast or reshape the input, or run the layer {_NO_CUDNN}.",
+    ),
+    Signature(
+        "usage_error", STRONG, ("input_val >= zero && input_val <= one", "input >= 0. && input <= 1.",
+                                "target_val >= zero && target_val <= one"),
+        "binary cross-entropy got a NaN, or a value outside 0 to 1",
+        f"Use `BCEWithLogitsLoss` on raw scores, and check the model's output for NaN. {_WRAP_UP}",
+    ),
+    Signature(
+        "usage_error", STRONG,
+        ("and weight type (torch.", "and bias type (", "for argument #1 'input' to have the same",
+         "but found at least two devices", "input and parameter tensors are not",
+         "input and hidden tensors are not"),
+        "the input and the layer differ in type or device",
+        "Move the model and its input to the same device and type, with `.to(device, dtype)`.",
+    ),
+    Signature(
+        "usage_error", STRONG, ("when stream is capturing", "previous error during capture"),
+        "the call is not allowed while a CUDA graph is being captured",
+        "Run the model a few times before the capture, so that cuDNN has chosen its algorithms, and do not "
+        "synchronise inside it.",
+    ),
+    Signature(
+        "usage_error", STRONG, ("invalid device ordinal",),
+        "the program asked for a GPU that it cannot see",
+        "Use an index below the number of visible GPUs. They count from 0 whatever `CUDA_VISIBLE_DEVICES` says.",
+    ),
+    Signature(
+        "usage_error", FAIR, ("busy or unavailable",),
+        "the GPU refused the process, as it does in exclusive mode when another one has it",
+        "Stop the other process, or pick another GPU. `nvidia-smi -q -d COMPUTE` shows the mode.",
+    ),
+    Signature(
+        "bad_index", DECISIVE,
+        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes"),
+        "a label is outside the range of classes; any cuDNN error after that is only an echo",
+    ),
+    Signature(
+        "bad_index", DECISIVE,
+        ("srcindex < srcselectdimsize", '&& "index out of bounds', "index out of bounds\" failed",
+         "kernel index out of bounds", "assertion index out of bounds", "indexvalue >= 0 && indexvalue <",
+         "idx_dim >= 0 && idx_dim <", "dstindex < dstadddimsize", "ind >=0 && ind < ind_dim_size"),
+        "an index, such as an embedding's id, is out of range; any cuDNN error after that is only an echo",
+    ),
+    Signature(
+        "bad_index", STRONG, ("device-side assert triggered", "cuda_error_assert", "cudaerrorassert"),
+        "an earlier operation failed a check on the GPU, nearly always of a label or an index, and every call "
+        "after it fails",
+    ),
+    Signature(
+        "bad_index", FAIR, ("index out of range in self", "indexerror: target"),
+        "the CPU reports an index out of range",
+    ),
+    # Memory and sizes.
+    Signature(
+        "out_of_memory", DECISIVE,
+        ("cuda out of memory", "cuda error: out of memory", "cuda driver error: out of memory",
+         "not enough memory for workspace", "cuda_error_out_of_memory", "cudaerrormemoryallocation",
+         "cuda ran out of memory", "err 2 != cuda_success", "(2) : out of memory", "(2 vs. 0) out of memory",
+         "cuda failure 2: out of memory", "failed with error out of memory", "oom when allocating tensor",
+         "resource_exhausted: out of memory", "outofmemoryerror: allocation on device",
+         "cudnn_status_internal_error_device_allocation_failed"),
+        "the GPU had no room for an allocation",
+    ),
+    Signature(
+        "out_of_memory", STRONG,
+        ("cudnn_status_alloc_failed", "failed to allocate memory for requested buffer",
+         "ran out of memory trying to allocate", "allocation on device"),
+        "an allocation failed",
+    ),
+    Signature(
+        "out_of_memory", FAIR, ("cudnn_status_internal_error_host_allocation_failed",),
+        "an allocation in host or GPU memory failed, though the same status also follows an earlier fault",
+    ),
+    Signature(
+        "out_of_memory", FAIR // 3, ("cublas_status_alloc_failed",),
+        "cuBLAS could not allocate, though the same status also follows an earlier fault",
+    ),
+    Signature(
+        "size_limit", DECISIVE, ("canuse32bitindexmath", "must fit into 32-bit index math", "than int_max elements"),
+        "this kernel cannot index a tensor of 2^31 elements or more",
+        "Use a smaller batch, or cut the input into tiles, so that every tensor stays below 2^31 elements.",
+    ),
+    Signature(
+        "size_limit", STRONG, ("large non-batch-splittable convolutions",),
+        "one sample needs 64-bit indexing, which cuDNN has only from version 9.3",
+        "Upgrade to a torch with cuDNN 9.3 or later, or cut the input into tiles.",
+    ),
+    # The GPU against the build.
+    Signature(
+        "arch_mismatch", DECISIVE,
+        ("no kernel image is available", "cuda_error_no_binary_for_gpu", "cudaerrornokernelimagefordevice",
+         "is not compatible with the current pytorch installation", "no longer supports this gpu",
+         "cuda capability supported by this version of pytorch"),
+        "the build has no code that this GPU can run",
+    ),
+    Signature(
+        "arch_mismatch", DECISIVE, ("is not compatible with devices with sm <",),
+        "cuDNN 9.11 and later do not support GPUs older than Turing",
+    ),
+    Signature(
+        "arch_mismatch", STRONG + FAIR, ("cudnn_status_arch_mismatch", "cudnn_status_not_supported_arch_mismatch"),
+        "this cuDNN does not support the GPU, or not for this type of data",
+    ),
+    Signature(
+        "arch_mismatch", STRONG,
+        ("invalid device function", "invalid value for --gpu-architecture", "unsupported gpu architecture",
+         "cublas_status_arch_mismatch", "is not defined for option 'gpu-name'", "requires cuda_version >=",
+         "not built with cuda kernel binaries compatible", "minimum required cuda capability"),
+        "the code was compiled for other GPUs, or by a CUDA that does not know this one",
+    ),
+    # The driver.
+    Signature(
+        "driver_mismatch", DECISIVE,
+        ("nvidia driver on your system is too old", "cuda driver version is insufficient",
+         "cuda_error_insufficient_driver", "cudaerrorinsufficientdriver",
+         "cudnn_status_not_supported_incompatible_cuda_driver"),
+        "the driver is older than the build's CUDA version needs",
+    ),
+    Signature(
+        "driver_mismatch", DECISIVE,
+        ("driver/library version mismatch", "does not match dso version",
+         "unsupported display driver / cuda driver combination", "cuda_error_system_driver_mismatch",
+         "forward compatibility was attempted", "cuda_error_compat_not_supported_on_device"),
+        "the driver's kernel module and its library are of different versions",
+        "Reboot, which finishes a driver update. In a container, take `/usr/local/cuda/compat` off the library path "
+        "(remove the `cuda-compat` package), or update the host's driver to suit the image.",
+    ),
+    Signature(
+        "driver_mismatch", STRONG + FAIR, ("compiled with an unsupported toolchain", "unsupported_ptx_version"),
+        "the code was built by a CUDA newer than the driver, which cannot compile it",
+    ),
+    Signature(
+        "driver_mismatch", STRONG,
+        ("found no nvidia driver", "cuda driver is a stub library", "couldn't communicate with the nvidia driver"),
+        "no working NVIDIA driver is in reach",
+        "Install the driver and reboot; `nvidia-smi` must work. Start a container with `--gpus all`, and keep CUDA's "
+        "`stubs` folder off the library path.",
+    ),
+    Signature(
+        "driver_mismatch", STRONG, ("system not yet initialized",),
+        "on a machine with NVSwitch, the fabric manager is not running",
+        "Install `nvidia-fabricmanager` of exactly the driver's version, and start its service.",
+    ),
+    Signature(
+        "driver_mismatch", FAIR,
+        ("possibly insufficient driver version", "ptx jit compilation failed", "no cuda-capable device is detected",
+         "cuda_error_no_device", "unexpected error from cudagetdevicecount"),
+        "CUDA could not work with the driver",
+    ),
+    # The libraries. The loader's messages are read in rules/loader.py.
+    Signature(
+        "library_conflict", DECISIVE,
+        ("cudnn version incompatibility", "cudnn version mismatch", "loaded runtime cudnn library"),
+        "the cuDNN that was loaded is not the one that the framework was built for",
+    ),
+    Signature(
+        "library_conflict", DECISIVE, ("cudnn_status_sublibrary_version_mismatch", "cudnn_status_version_mismatch"),
+        "cuDNN's own libraries were loaded from two different versions",
+    ),
+    Signature(
+        "library_conflict", STRONG,
+        ("cudnn_status_not_supported_incompatible_cudart", "cudnn lib mismatch", "unable to use cudnn",
+         "compiled with different cuda versions", "installed cudnn version is", "incompatible cudnn version"),
+        "the libraries were built for different versions of CUDA or cuDNN",
+    ),
+    Signature(
+        "library_conflict", FAIR, ("cudnn_status_sublibrary_loading_failed",),
+        "one of cuDNN's libraries may be of another version than the rest",
+    ),
+    Signature(
+        "library_missing", STRONG,
+        ("cudnn_status_sublibrary_loading_failed", "cudnn_status_not_supported_sublibrary_unavailable",
+         "runtime_prerequisite_missing", "dnn library is not found", "cannot dlopen some gpu libraries"),
+        "cuDNN, a part of it or a library that it needs was not loaded",
+    ),
+    Signature(
+        "library_missing", FAIR,
+        ("failed to create cudaexecutionprovider", "cuda wasn't able to be loaded", "cudnn_status_internal_error_compil"),
+        "CUDA, cuDNN or the run-time compiler may be missing in the version that is needed",
+    ),
+    Signature(
+        "library_missing", STRONG, ("torch not compiled with cuda enabled",),
+        "this torch is a build for the CPU only",
+        "Install a CUDA build of torch, with the command that pytorch.org/get-started gives for your machine.",
+    ),
+    # cuDNN itself.
+    Signature(
+        "cudnn_bug", DECISIVE, ("cudnn sdpa decode is disabled",),
+        "this cuDNN has a known fault in attention with a query length of 1",
+        "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later, or call `torch.backends.cuda.enable_cudnn_sdp(False)`.",
+    ),
+    Signature(
+        "cudnn_bug", FAIR, ("cudnn produced non-finite values",),
+        "the result has NaN or infinite values, with no error",
+    ),
+    # The machine.
+    Signature(
+        "hardware", DECISIVE,
+        ("uncorrectable ecc error", "cuda_error_ecc_uncorrectable", "uncorrectable nvlink error"),
+        "the GPU detected data that its memory or a link had corrupted",
+        "Move the job to another GPU, and reset this one or reboot. If `nvidia-smi -q -d ECC` keeps counting errors, "
+        "have the card replaced.",
+    ),
+    Signature(
+        "hardware", DECISIVE,
+        ("fallen off the bus", "fell off the bus", "gpu is lost", "unable to determine the device handle for gpu"),
+        "the driver lost contact with the GPU",
+        "Reboot. If it comes back, check the card's power supply, cooling and slot, and lower its power limit.",
+    ),
+    Signature(
+        "hardware", STRONG, ("launch timed out and was terminated", "cuda_error_launch_timeout"),
+        "the display's watchdog stopped a kernel that ran too long",
+        "Use a GPU that drives no display, or give each call less work. On Windows, raise `TdrDelay` in the registry.",
+    ),
+    Signature(
+        "hardware", FAIR, ("invalid access of peer gpu memory", "gpu requires reset"),
+        "the GPU or a link between GPUs reported a fault",
+    ),
+)  # fmt: skip

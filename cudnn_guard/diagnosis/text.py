@@ -1,0 +1,46 @@
+"""Bring a text to the one form that every rule reads: lower case, on one line, without decoration."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+# Compiled on first use and kept: a short run needs few of the patterns, and `re`'s own cache is shared and small.
+pattern = functools.cache(re.compile)
+
+# Colour codes, also as they look after a paste has lost or spelt out the escape character.
+ESCAPES = r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[0-?]{0,30}[@-~]|(?:\\x1b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m(?!\])"
+_INVISIBLE = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff\ufffd]"
+_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u00d7\uff1a\u2502", "''\"\"x:|", "`")
+
+# None of these relies on the start of a line, so that a text reads the same once its line breaks are gone.
+_DECORATION = "|".join(
+    (
+        r"\[(?:rank ?|default|gpu ?)\d{1,5}\]:?",
+        r"\[\d{1,3},\d{1,5}\]<std(?:out|err)>:",
+        r"\(\w{1,40} pid=\d{1,9}[^)]{0,40}\)",
+        r"\[?\d{4}[-/]\d\d[-/]\d\d[t ]\d\d:\d\d:\d\d(?:[.,]\d{1,9})?(?:z|[+-]\d\d:?\d\d)?\]?:?",
+        r"\[?\b\d\d:\d\d:\d\d(?:[.,]\d{1,9})?\]?",
+        r"\b[a-z][\w-]{0,40}[-_]\d{1,2} {1,8}\|(?= )",
+        r"\b\d{1,3}%\|[^|]{0,200}\|(?: ?[\d.]{1,12}\w?/[\d.]{1,12}\w? \[[^\]]{0,200}\])?",
+        r"(?<!\S)>{1,3}(?!\S)|(?<!\d)\*\*|\*\*(?!\d)|\\n",
+    )
+)
+# Stock sentences and harmless warnings, whose words would otherwise count as evidence.
+_BOILERPLATE = "|".join(
+    (
+        r"this error may appear if you passed in a non-contiguous input",
+        r"cuda kernel errors might be asynchronously reported.{0,80}?incorrect",
+        r"unable to register cu\w+ factory.{0,100}?registered",
+        r"could not load dynamic library '(?:lib)?nvinfer.{0,160}?(?:directory|not found)",
+        r"if reserved (?:but unallocated )?memory is.{0,140}?fragmentation",
+        r"allocator \(\w+\) ran out of memory trying to allocate [^ ]+ with freed_by_count=\d+\. the caller indicates"
+        r" that this is not a failure",
+    )
+)
+
+
+def normalise(text: str) -> str:
+    text = pattern(_INVISIBLE).sub("", pattern(ESCAPES).sub("", text)).translate(_PUNCTUATION).lower()
+    text = pattern(_DECORATION).sub(" ", " ".join(text.split()))
+    return " ".join(pattern(_BOILERPLATE).sub("", " ".join(text.split())).split())
