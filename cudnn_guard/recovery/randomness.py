@@ -1,0 +1,33 @@
+"""The random generators of torch, Python and NumPy."""
+
+from __future__ import annotations
+
+import random
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(slots=True)
+class RandomState:
+    cpu: torch.Tensor
+    cuda: dict[int, torch.Tensor]
+    python: tuple[Any, ...]
+    numpy: Any  # what `numpy.random.get_state(legacy=False)` gives, or None if NumPy is not in use
+
+    @classmethod
+    def capture(cls) -> RandomState:
+        """Read every generator. This neither starts CUDA nor synchronises."""
+        cuda = {index: generator.get_state() for index, generator in enumerate(torch.cuda.default_generators)}
+        numpy = sys.modules.get("numpy.random")
+        return cls(torch.get_rng_state(), cuda, random.getstate(), numpy and numpy.get_state(legacy=False))
+
+    def restore(self) -> None:
+        torch.set_rng_state(self.cpu)
+        for index, state in self.cuda.items():
+            torch.cuda.set_rng_state(state, index)
+        random.setstate(self.python)
+        if self.numpy is not None:
+            sys.modules["numpy.random"].set_state(self.numpy)

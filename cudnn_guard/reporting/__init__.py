@@ -1,0 +1,1 @@
+"""Incidents as records, log text and JSON files. Nothing here imports torch."""
