@@ -67,6 +67,7 @@ class Environment:
     rank: int | None = None
     world_size: int | None = None
     unreadable: tuple[str, ...] = ()  # what could not be read, and why
+    cuda_toolkit: str | None = None  # the CUDA installed on the machine, where a report names one
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ def rank(case: Case, clues: Iterable[Clue]) -> list[Finding]:
     scores = {cause: sum(clue.weight for clue in group) for cause, group in groups.items()}
     order = sorted((cause for cause in groups if scores[cause] > 0), key=lambda cause: -scores[cause])
     if not order:
-        return [Finding("unknown", "possible", "Nothing that is known points to a cause.", general_fix(case, "unknown"))]
+        return [
+            Finding("unknown", "possible", "Nothing that is known points to a cause.", general_fix(case, "unknown"))
+        ]
     best, *rivals = order
     runner_up = scores[rivals[0]] if rivals else 0
     confidence: Confidence = "possible"

@@ -18,7 +18,7 @@ class Symptom:
 # Weights before any other fact, judged from public reports. They order the guesses and are not probabilities.
 PRIORS: dict[str, dict[Cause, int]] = {
     "execution": {
-        "out_of_memory": 17, "arch_mismatch": 16, "bad_index": 14, "unknown": 13, "cudnn_bug": 12,
+        "out_of_memory": 17, "arch_mismatch": 16, "unknown": 14, "bad_index": 13, "cudnn_bug": 12,
         "library_conflict": 8, "hardware": 5,
     },
     "internal": {
@@ -123,6 +123,7 @@ PHRASES = {
     "cuda failure": "other",
     "== cudasuccess (": "other",
 }
+LANDMARKS = (*PHRASES, *(f"cudnn_status_{status.lower()}" for status in CUDNN_STATUSES.values()))
 
 _WRONG = r"\b(?:nans?|non-finite|garbage|(?:wrong|incorrect) (?:results?|outputs?|values|gradients?|numbers))\b"
 _WITHOUT_CUDNN = r"cudnn(?:\.enabled ?= ?false| (?:is )?(?:disabled|off)\b| attention| sdpa|_attention|_sdp)"
@@ -147,7 +148,9 @@ def find_symptom(text: str) -> Symptom | None:
         if phrase in text:
             return Symptom(family, "This error" if family == "other" else f'"{quote(phrase)}"')
     # A loss that turns NaN is everyday news in a training log: it counts only if the text ties it to cuDNN.
-    if pattern(_WRONG).search(text) and pattern(_WITHOUT_CUDNN + "|conv3d.{0,300}cudnn|cudnn.{0,300}conv3d").search(text):
+    if pattern(_WRONG).search(text) and pattern(_WITHOUT_CUDNN + "|conv3d.{0,300}cudnn|cudnn.{0,300}conv3d").search(
+        text
+    ):
         return Symptom("wrong_numbers", "A wrong result from cuDNN")
     return None
 

@@ -9,7 +9,7 @@ import re
 pattern = functools.cache(re.compile)
 
 # Colour codes, also as they look after a paste has lost or spelt out the escape character.
-ESCAPES = r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[0-?]{0,30}[@-~]|(?:\\x1b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m(?!\])"
+_ESCAPES = r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[0-?]{0,30}[@-~]|(?:\\x1b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m(?!\])"
 _INVISIBLE = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff\ufffd]"
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u00d7\uff1a\u2502", "''\"\"x:|", "`")
 
@@ -23,7 +23,7 @@ _DECORATION = "|".join(
         r"\[?\b\d\d:\d\d:\d\d(?:[.,]\d{1,9})?\]?",
         r"\b[a-z][\w-]{0,40}[-_]\d{1,2} {1,8}\|(?= )",
         r"\b\d{1,3}%\|[^|]{0,200}\|(?: ?[\d.]{1,12}\w?/[\d.]{1,12}\w? \[[^\]]{0,200}\])?",
-        r"(?<!\S)>{1,3}(?!\S)|(?<!\d)\*\*|\*\*(?!\d)|\\n",
+        r"(?<!\S)>{1,3}(?!\S)|(?<!\d)\*\*|\*\*(?!\d)|\\n(?!v(?:idia|rtc|cuda|jit))",
     )
 )
 # Stock sentences and harmless warnings, whose words would otherwise count as evidence.
@@ -40,7 +40,12 @@ _BOILERPLATE = "|".join(
 )
 
 
+def first(text: str, *expressions: str) -> str | None:
+    """What the first of the expressions that matches captures."""
+    return next((match[1] for expression in expressions if (match := pattern(expression).search(text))), None)
+
+
 def normalise(text: str) -> str:
-    text = pattern(_INVISIBLE).sub("", pattern(ESCAPES).sub("", text)).translate(_PUNCTUATION).lower()
+    text = pattern(_INVISIBLE).sub("", pattern(_ESCAPES).sub("", text)).translate(_PUNCTUATION).lower()
     text = pattern(_DECORATION).sub(" ", " ".join(text.split()))
     return " ".join(pattern(_BOILERPLATE).sub("", " ".join(text.split())).split())

@@ -1,19 +1,64 @@
-"""Read a log, a pasted report or an incident report, and diagnose what it shows."""
+"""Read a log or a pasted report, and diagnose what it shows."""
 
 from __future__ import annotations
 
-from cudnn_guard.diagnosis import diagnose
-from cudnn_guard.diagnosis.errors import classify
+from dataclasses import replace
+
+from cudnn_guard.diagnosis import diagnose, symptoms
+from cudnn_guard.diagnosis.case import Case
 from cudnn_guard.diagnosis.facts import Facts, Finding
+from cudnn_guard.diagnosis.reading import devices, software
+from cudnn_guard.diagnosis.reading.attempts import read_attempts
+from cudnn_guard.diagnosis.reading.decoding import Transcoder, to_text
+from cudnn_guard.diagnosis.reading.excerpts import Excerpts
+from cudnn_guard.diagnosis.reading.hearsay import without_other_setups, without_supposed_errors
+from cudnn_guard.diagnosis.reading.operation import read_operation
+from cudnn_guard.diagnosis.rules import loader, shows_gpu_error
+from cudnn_guard.diagnosis.tables.signatures import SIGNATURES
+from cudnn_guard.diagnosis.text import normalise
+
+__all__ = ["LogReader", "diagnose_log", "read_facts"]
+
+_LANDMARKS = (
+    *(phrase for signature in SIGNATURES for phrase in signature.phrases),
+    *symptoms.LANDMARKS,
+    *loader.LANDMARKS,
+    *software.LANDMARKS,
+    *devices.LANDMARKS,
+)
 
 
 class LogReader:
+    """Takes a log of any length and encoding, in pieces of any size, and keeps a few MB of it at most."""
+
     def __init__(self) -> None:
-        self._tail = b""
+        self._transcoder = Transcoder()
+        self._excerpts = Excerpts(_LANDMARKS)
 
     def feed(self, chunk: bytes) -> None:
-        self._tail = (self._tail + chunk)[-65536:]
+        self._excerpts.add(self._transcoder.convert(chunk))
+
+    def text(self) -> str:
+        """What has been fed so far or, of a long log, the parts that can matter."""
+        return to_text(self._transcoder.held_back() or self._excerpts.joined())
 
     def findings(self) -> list[Finding]:
-        text = self._tail.decode(errors="replace")
-        return diagnose(text, Facts()) if classify(text) else []
+        """The possible causes, best first; empty if the log shows no GPU error."""
+        return diagnose_log(self.text())[1]
+
+
+def diagnose_log(log: str) -> tuple[Facts, list[Finding]]:
+    """The facts that a log gives, and the causes of its GPU error. Both are empty if it shows none."""
+    text = without_supposed_errors(normalise(log))
+    if not shows_gpu_error(Case(text, Facts()), devices.read_xids(text)):
+        return Facts(), []
+    facts = read_facts(text)
+    return facts, diagnose(text, facts)
+
+
+def read_facts(text: str) -> Facts:
+    """What a normalised text says about the set-up and the call that failed."""
+    own = without_other_setups(text)
+    environment = replace(software.read_software(own), gpus=devices.read_gpus(own), xids=devices.read_xids(text))
+    cured_by, not_cured_by = read_attempts(text)
+    return Facts(environment, read_operation(text), cured_by=cured_by, not_cured_by=not_cured_by)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from cudnn_guard.diagnosis.case import Case, Clue
+from cudnn_guard.diagnosis.case import FAIR, Case, Clue
 from cudnn_guard.diagnosis.rules import (
     architecture,
     bugs,
@@ -19,9 +19,15 @@ from cudnn_guard.diagnosis.rules import (
     sizes,
     variables,
 )
+from cudnn_guard.diagnosis.tables.statuses import HARDWARE_XIDS
 
 _MACHINE_RULES = (architecture, driver, libraries, variables, hardware, bugs)
 _FAILURE_RULES = (messages, priors, memory, sizes, experiments, circumstances)
+
+
+def shows_gpu_error(case: Case, xids: Iterable[int]) -> bool:
+    """Whether a log holds anything to diagnose."""
+    return bool(case.symptom or HARDWARE_XIDS.keys() & xids or any(c.weight >= FAIR for c in messages.clues(case)))
 
 
 def machine_clues(case: Case) -> Iterator[Clue]:

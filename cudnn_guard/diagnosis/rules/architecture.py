@@ -87,7 +87,9 @@ def _cudnn(case: Case, capability: Capability, card: str) -> Clue | None:
         if case.cudnn >= version and capability < floor:
             evidence = f"cuDNN {dotted(case.cudnn)} does not support the {card}: support ended with {dotted(version)}."
             pin = 'Go back to an older cuDNN: `pip install "nvidia-cudnn-cu12<9.11"`, or 8.x for a Kepler card.'
-            return Clue("arch_mismatch", STRONG + FAIR, evidence, suitable_build(case, capability) if case.torch else pin)
+            return Clue(
+                "arch_mismatch", STRONG + FAIR, evidence, suitable_build(case, capability) if case.torch else pin
+            )
     for start, version in GPU_OLDEST_CUDNN.items():
         # A cuDNN named in a report may be the system's, which a torch wheel of known CUDA version does not use.
         bundled = case.torch and case.cuda and not older(case.cuda, gpus.first_cuda(capability) or ())

@@ -25,7 +25,7 @@ _WRONG_SYMBOL = (
     r"(?:winerror|error code:?|error) 127\b.{0,300}?" + _LIBRARY,
     _LIBRARY + r".{0,20}error code:? 127\b",
 )
-PHRASES = (
+LANDMARKS = (
     "cannot open shared object",
     "could not load",
     "could not locate",

@@ -22,7 +22,11 @@ def clues(case: Case) -> Iterator[Clue]:
             continue
         seen.add(signature.cause)
         weight = signature.weight
-        if signature.cause == "out_of_memory" and weight == DECISIVE and _another_error_follows(case, signature.phrases):
+        if (
+            signature.cause == "out_of_memory"
+            and weight == DECISIVE
+            and _another_error_follows(case, signature.phrases)
+        ):
             weight = STRONG - 1
         yield Clue(signature.cause, weight, f'"{quote(phrase)}": {signature.meaning}.', signature.fix)
 

@@ -62,14 +62,16 @@ OLDEST_GPU: dict[int, Capability] = {11: (3, 5), 12: (5, 0), 13: (7, 5)}
 JETSONS = frozenset({(5, 3), (6, 2), (7, 2), (8, 7), (10, 1)})
 KNOWN_CAPABILITIES = frozenset(capability for _, capability in MODELS) | {(11, 0)}
 
-MODEL_PATTERN = r"(?<![a-z0-9_/.])(?:\dx)?(" + "|".join(pattern for pattern, _ in MODELS) + r")(?: ?ti|s)?(?![a-z0-9_])"
+MODEL_PATTERN = rf"(?<![a-z0-9_/.])(?:\dx)?((?:{'|'.join(model for model, _ in MODELS)})(?: ?ti|s)?)(?![a-z0-9_])"
 
 
 def capability_of(name: str) -> Capability | None:
     match = re.search(MODEL_PATTERN, name.lower())
     if match is None:
         return None
-    return next((capability for pattern, capability in MODELS if re.match(pattern, match.string[match.start(1) :])), None)
+    return next(
+        (capability for pattern, capability in MODELS if re.match(pattern, match.string[match.start(1) :])), None
+    )
 
 
 def first_cuda(capability: Capability) -> Version | None:

@@ -113,7 +113,7 @@ SIGNATURES = (
         "after it fails",
     ),
     Signature(
-        "bad_index", FAIR, ("index out of range in self", "indexerror: target"),
+        "bad_index", FAIR - 1, ("index out of range in self", "indexerror: target"),
         "the CPU reports an index out of range",
     ),
     # Memory and sizes.
