@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudnn_guard.diagnosis.case import Case
-from cudnn_guard.diagnosis.errors import final_message
+from cudnn_guard.diagnosis.errors import classify, final_message
 from cudnn_guard.diagnosis.facts import Environment, Facts, Finding
 from cudnn_guard.diagnosis.ranking import list_problems, rank
 from cudnn_guard.diagnosis.rules import failure_clues, machine_clues
@@ -16,9 +16,10 @@ def diagnose(text: str, facts: Facts) -> list[Finding]:
     """Return the possible causes of an error, best first. The list is never empty."""
     if facts.device_healthy is False:
         # On a broken device every call fails, with whichever status it happens to have: 4003, "host allocation
-        # failed", has been seen after a bad embedding index. Only the health check's own error is evidence.
-        text = facts.device_error or ""
-    elif facts.device_healthy and "Original Traceback" in text:
+        # failed", has been seen after a bad embedding index. Only CUDA's own errors are evidence.
+        own = final_message(text) if classify(text) == "device" else ""
+        text = f"{facts.device_error or ''}\n{own}"
+    elif facts.device_healthy and classify(text):
         text = final_message(text)
     case = Case(normalise(text), facts)
     return rank(case, failure_clues(case))

@@ -15,6 +15,7 @@ _NAMES = {
     "onnxruntime": "ONNX Runtime",
     "ctranslate2": "CTranslate2",
     "mxnet": "MXNet",
+    "cntk": "CNTK",
 }
 _WITHOUT_CUDNN = {
     "pytorch": "set `torch.backends.cudnn.enabled = False` (slower)",
@@ -49,6 +50,9 @@ def without_cudnn(case: Case) -> str:
 
 
 def reinstall(case: Case) -> str:
+    if case.requirements:
+        cuda, cudnn = map(dotted, case.requirements)
+        return f"install CUDA {cuda} and cuDNN {cudnn}, for which {framework_name(case)} {case.environment.framework_version} was built"
     return _REINSTALL.get(case.framework, f"install the CUDA and cuDNN that {framework_name(case)} was built with")
 
 
@@ -85,7 +89,7 @@ def suitable_build(case: Case, capability: Capability | None) -> str:
     update = f"Update the driver to {driver} or later. " if branch and branch < int(driver[:3]) else ""
     return (
         f"{update}Install a CUDA {dotted(cuda)} build of torch: `pip install --force-reinstall torch "
-        f"--index-url https://download.pytorch.org/whl/cu{cuda[0]}{cuda[1]}`."
+        f"--index-url https://download.pytorch.org/whl/cu{cuda[0]}{cuda[1]}`, adding torchvision or torchaudio if you use them."
     )
 
 
@@ -135,16 +139,17 @@ def general_fix(case: Case, cause: Cause) -> str:
 
 def how_to_confirm(case: Case, cause: Cause) -> str:
     """The fact that would decide for or against a guess, and how to get it."""
-    doctor = "`cudnn-guard doctor`" if case.framework == "pytorch" else "`nvidia-smi`"
     checks: dict[Cause, str] = {
-        "arch_mismatch": f"compare the GPU's model ({doctor} shows it) with the build's CUDA version",
-        "driver_mismatch": f"compare the driver's version ({doctor} shows it) with the build's CUDA version",
+        "arch_mismatch": "compare the GPU's model (`nvidia-smi` shows it) with the build's CUDA version",
+        "driver_mismatch": "compare the driver's version (`nvidia-smi` shows it) with the build's CUDA version",
         "library_conflict": "see which copies of cuDNN are loaded, "
         + ("with `where cudnn*`" if case.windows else "by running with `LD_DEBUG=libs`"),
         "library_missing": "run with `CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr`, which names what cuDNN lacks",
         "out_of_memory": "watch the free memory in `nvidia-smi -l 1` as it fails",
         "size_limit": "print the shapes of the failing layer's input and output",
-        "bad_index": 'look above the traceback for a line with "Assertion"',
+        "bad_index": 'look above the traceback for a line with "Assertion"'
+        if case.framework == "pytorch"
+        else "print the smallest and the largest label",
         "usage_error": "run the same input on the CPU, whose messages are clearer",
         "cudnn_bug": "see whether the same input passes without cuDNN",
         "hardware": "look for faults with `sudo dmesg | grep Xid` and `nvidia-smi -q -d ECC`",
@@ -157,7 +162,7 @@ def _narrow_down(case: Case) -> str:
         "the GPU's model": case.cards,
         "the driver's version": case.driver,
         f"{framework_name(case)}'s version": case.environment.framework_version,
-        "its CUDA version": case.cuda,
+        "its CUDA version": case.cuda or case.environment.cuda_toolkit,
     }
     missing = [name for name, value in known.items() if not value]
     source = "`python -m torch.utils.collect_env`" if case.framework == "pytorch" else "`nvidia-smi` and `pip list`"
@@ -167,13 +172,9 @@ def _narrow_down(case: Case) -> str:
             "Run again with `CUDA_LAUNCH_BLOCKING=1 CUDNN_LOGLEVEL_DBG=2 CUDNN_LOGDEST_DBG=stderr`, which shows "
             "the first failure and cuDNN's own reason, and check the machine with `cudnn-guard doctor`."
         )
-    keep = (
-        " Save a checkpoint before each validation, and start the job with `cudnn-guard run` (torch 2.4 or later), "
-        "which recovers where it can."
-        if case.framework == "pytorch"
-        else ""
-    )
+    can_guard = case.framework == "pytorch" and (case.torch is None or case.torch >= (2, 4))
+    guard = " With torch 2.4 or later, `cudnn-guard run` does that for the failing layer alone." if can_guard else ""
     return (
         f"{ask}Run again with `CUDA_LAUNCH_BLOCKING=1`, so that the first failure is the one reported. "
-        f"To get past it, {without_cudnn(case)}.{keep}"
+        f"To get past it, {without_cudnn(case)}.{guard} Save checkpoints often until the cause is found."
     )

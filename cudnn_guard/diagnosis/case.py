@@ -8,9 +8,9 @@ from functools import cached_property
 from cudnn_guard.diagnosis import versions
 from cudnn_guard.diagnosis.facts import Cause, Environment, Facts, Gpu
 from cudnn_guard.diagnosis.symptoms import Symptom, find_symptom
-from cudnn_guard.diagnosis.tables.builds import cuda_range
+from cudnn_guard.diagnosis.tables.builds import cuda_range, requirements
 from cudnn_guard.diagnosis.tables.gpus import Capability, capability_of
-from cudnn_guard.diagnosis.text import pattern
+from cudnn_guard.diagnosis.text import pattern, searchable
 from cudnn_guard.diagnosis.versions import Version
 
 # The weights of a cause's clues add up. A symptom alone gives a cause up to 40.
@@ -21,6 +21,11 @@ STRONG = 60
 DECISIVE = 100  # the only weight that can make a cause certain
 
 SETUP_CAUSES: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
+
+_CUDA_ERROR_PREFIX = (
+    r"cuda (?:runtime error ?\(\d+\) ?:|driver error:|failure \d+:|failed with error|error ?\(\d+\)[,:])"
+    r"|== cudasuccess \(\d+ vs\. 0\)|\berror=\d+ :"
+)
 
 
 @dataclass(frozen=True)
@@ -55,8 +60,13 @@ class Case:
         return self.facts.device_healthy is not None
 
     @cached_property
+    def message(self) -> str:
+        """The text to look for an error's phrases in, with every framework's prefix for a CUDA error made one."""
+        return searchable(pattern(_CUDA_ERROR_PREFIX).sub("cuda error:", self.text))
+
+    @cached_property
     def symptom(self) -> Symptom | None:
-        return find_symptom(self.text)
+        return find_symptom(self.text, self.message)
 
     @property
     def family(self) -> str | None:
@@ -87,7 +97,14 @@ class Case:
         """The oldest and the newest CUDA that the framework can have been built with."""
         if self.cuda:
             return self.cuda, self.cuda
-        return cuda_range(self.framework, versions.parse(self.environment.framework_version))
+        published = cuda_range(self.framework, versions.parse(self.environment.framework_version))
+        toolkit = versions.parse(self.environment.cuda_toolkit) if self.framework != "pytorch" else None
+        return published or (toolkit and (toolkit, toolkit)) or None
+
+    @property
+    def requirements(self) -> tuple[Version, Version] | None:
+        """The CUDA and the cuDNN that the framework expects on the machine, if it does not bring its own."""
+        return requirements(self.framework, versions.parse(self.environment.framework_version))
 
     @property
     def cudnn(self) -> Version | None:

@@ -15,6 +15,7 @@ _FORMS = {
         _CUDA_ERROR + r"(?:out of memory|CUBLAS_STATUS_ALLOC_FAILED)",
         r"(?:CUDNN|CUBLAS)_STATUS_(?:ALLOC|INTERNAL_ERROR_(?:HOST|DEVICE)_ALLOCATION)_FAILED",
         r"Not enough memory for workspace",
+        r"DefaultCPUAllocator: (?:can't allocate|not enough) memory",
         r"CUDA ran out of memory outside PyTorch's allocator",
         r"Allocation on device(?: \d+)?(?: would exceed allowed memory| *$)",  # the cudaMallocAsync allocator
         r"cuDNN SDPA execution failed(?s:.{0,2000}?)"
@@ -29,6 +30,9 @@ _FORMS = {
         r"Unable to find a valid cuDNN algorithm",
         r"no valid convolution algorithms available in CuDNN",
         r"Expected mha_graph(?:->|\.)",
+        r"No available kernel\. +Aborting execution",
+        r"Unable to load any of \{(?:lib)?cudnn",
+        r"(?:Cannot|Could not) load symbol cu(?:dnn|blas)",
         r"cuDNN SDPA (?:execution failed|decode is disabled)",
         r"cuDNN version (?:incompatibility|mismatch|[\d.]+ is not compatible with devices)",
         r"cudnn RNN backward can only be called in training mode",
@@ -52,6 +56,8 @@ _FORMS = {
         r"Found no NVIDIA driver on your system",
         r"The NVIDIA driver on your system is too old",
         r"CUDA driver initialization failed",
+        r"Cannot re-initialize CUDA in forked subprocess",
+        r"Torch not compiled with CUDA enabled",
         r"CUDA unknown error - this may be due to",
         r"Unexpected error from cudaGetDeviceCount\(\)",
     ),

@@ -25,10 +25,13 @@ def rank(case: Case, clues: Iterable[Clue]) -> list[Finding]:
     best, *rivals = order
     runner_up = scores[rivals[0]] if rivals else 0
     confidence: Confidence = "possible"
-    if groups[best][0].weight >= DECISIVE and runner_up < STRONG:
+    doubt = max((sum(clue.weight for clue in groups[cause] if not clue.background) for cause in rivals), default=0)
+    if groups[best][0].weight >= DECISIVE and doubt < STRONG - WEAK:
         confidence = "certain"
     elif best != "unknown" and scores[best] >= _LIKELY and (scores[best] >= STRONG or scores[best] - runner_up >= WEAK):
         confidence = "likely"
+    if confidence == "likely" and scores[best] >= STRONG:
+        rivals = [cause for cause in rivals if cause != "unknown"]
     shown = rivals[: _MOST_SHOWN[confidence] - 1]
     if confidence == "possible" and "unknown" in rivals and "unknown" not in shown:
         shown[-1] = "unknown"  # it says which facts are missing
@@ -62,7 +65,9 @@ def _finding(case: Case, clues: list[Clue], confidence: Confidence) -> Finding:
     cause = clues[0].cause
     telling = [clue for clue in clues if clue.weight > 0 and clue.evidence]
     specific = [clue for clue in telling if not clue.background]
-    evidence = " ".join(clue.evidence for clue in (specific or telling)[:3])
+    if not specific or specific[0].weight < FAIR:  # hints say little without what the error itself suggests
+        specific = [clue for clue in telling if clue.background][:1] + specific
+    evidence = " ".join(clue.evidence for clue in specific[:3])
     fix = next((clue.fix for clue in clues if clue.weight > 0 and clue.fix), "") or general_fix(case, cause)
     if confidence == "possible":
         fix = f"{fix} {how_to_confirm(case, cause)}".strip()

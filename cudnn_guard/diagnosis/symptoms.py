@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Container
 from dataclasses import dataclass
 
 from cudnn_guard.diagnosis.facts import Cause
 from cudnn_guard.diagnosis.tables.statuses import CUDNN_STATUSES
-from cudnn_guard.diagnosis.text import pattern
+from cudnn_guard.diagnosis.text import first, pattern, searchable
 
 
 @dataclass(frozen=True)
@@ -18,7 +20,7 @@ class Symptom:
 # Weights before any other fact, judged from public reports. They order the guesses and are not probabilities.
 PRIORS: dict[str, dict[Cause, int]] = {
     "execution": {
-        "out_of_memory": 17, "arch_mismatch": 16, "unknown": 14, "bad_index": 13, "cudnn_bug": 12,
+        "out_of_memory": 17, "arch_mismatch": 16, "bad_index": 15, "unknown": 14, "cudnn_bug": 12,
         "library_conflict": 8, "hardware": 5,
     },
     "internal": {
@@ -30,10 +32,10 @@ PRIORS: dict[str, dict[Cause, int]] = {
         "unknown": 8,
     },
     "mapping": {
-        "bad_index": 16, "arch_mismatch": 15, "unknown": 14, "cudnn_bug": 13, "out_of_memory": 12, "hardware": 4,
+        "unknown": 17, "bad_index": 16, "arch_mismatch": 15, "cudnn_bug": 13, "out_of_memory": 12, "hardware": 4,
     },
     "not_supported": {"size_limit": 26, "out_of_memory": 15, "cudnn_bug": 14, "usage_error": 10, "unknown": 6},
-    "bad_param": {"usage_error": 26, "cudnn_bug": 14, "size_limit": 12, "library_conflict": 10, "unknown": 6},
+    "bad_param": {"usage_error": 26, "cudnn_bug": 16, "size_limit": 12, "library_conflict": 10, "unknown": 6},
     "engine": {
         "out_of_memory": 21, "library_conflict": 19, "arch_mismatch": 15, "cudnn_bug": 10, "size_limit": 7,
         "bad_index": 6, "unknown": 5,
@@ -42,6 +44,7 @@ PRIORS: dict[str, dict[Cause, int]] = {
     "tf_algorithm": {
         "out_of_memory": 30, "library_conflict": 20, "library_missing": 10, "driver_mismatch": 9, "arch_mismatch": 7,
     },
+    "no_handle": {"out_of_memory": 40, "library_conflict": 18, "driver_mismatch": 12, "unknown": 5},
     "dnn_start": {"library_conflict": 22, "out_of_memory": 20, "library_missing": 12, "driver_mismatch": 10},
     "attention_plan": {
         "cudnn_bug": 30, "arch_mismatch": 12, "library_conflict": 11, "library_missing": 8, "size_limit": 6,
@@ -60,7 +63,8 @@ PRIORS: dict[str, dict[Cause, int]] = {
         "unknown": 8,
     },
     "wrong_numbers": {"cudnn_bug": 30, "usage_error": 12, "hardware": 6, "unknown": 5},
-    "other": {"unknown": 20, "cudnn_bug": 12, "library_conflict": 11, "out_of_memory": 10},
+    "plan_warning": {"cudnn_bug": 20, "out_of_memory": 8},
+    "other": {"unknown": 20, "cudnn_bug": 12, "library_conflict": 11, "out_of_memory": 10, "usage_error": 6},
 }  # fmt: skip
 
 _STATUS_FAMILIES = (
@@ -89,24 +93,33 @@ PHRASES = {
     "no execution plans support the graph": "attention_plan",
     "no valid execution plans": "attention_plan",
     "cudnn frontend error": "attention_plan",
+    "failed to initialize cudnn frontend": "engine",
     "mha_graph": "attention_run",
     "cudnn sdpa execution failed": "attention_run",
     "illegal memory access": "illegal_access",
     "cuda_error_illegal_address": "illegal_access",
-    "error: misaligned address": "illegal_access",
+    "misaligned address": "illegal_access",
     "cuda_error_misaligned_address": "illegal_access",
     "unspecified launch failure": "launch_failure",
     "cuda_error_launch_failed": "launch_failure",
     "illegal instruction was encountered": "launch_failure",
     "cuda_error_illegal_instruction": "launch_failure",
+    "cudnn_backend_api_failed": "execution",
+    "failed to enqueue convolution": "execution",
+    "hardware stack error": "launch_failure",
+    "invalid program counter": "launch_failure",
     "cudnn launch failure": "execution",
     "failed to call thenrnn": "execution",
     "invalid configuration argument": "launch_limits",
     "cuda error: invalid argument": "launch_limits",
-    "cuda runtime error (11)": "launch_limits",
+    "too many resources requested for launch": "launch_limits",
     "cublas_status_not_initialized": "cublas_start",
     "cublas_status_alloc_failed": "cublas_start",
-    "cublas_status_": "cublas",
+    "cublas_status_execution_failed": "cublas",
+    "cublas_status_internal_error": "cublas",
+    "cublas_status_mapping_error": "cublas",
+    "cublas_status_invalid_value": "cublas",
+    "cublas_status_not_supported": "cublas",
     "cublas runtime error": "cublas",
     "cuda unknown error": "cuda_unknown",
     "cuda error: unknown error": "cuda_unknown",
@@ -116,42 +129,65 @@ PHRASES = {
     "cuda driver initialization failed": "cuda_start",
     "cudnn produced non-finite values": "wrong_numbers",
     "cudnn error:": "other",
+    "cudnn error executing": "other",
     "cudnn failure": "other",
+    "cudnn_fe failure": "other",
     "cuda error:": "other",
-    "cuda runtime error": "other",
-    "cuda driver error:": "other",
-    "cuda failure": "other",
-    "== cudasuccess (": "other",
+    "plan failed with a cudnnexception": "plan_warning",
 }
-LANDMARKS = (*PHRASES, *(f"cudnn_status_{status.lower()}" for status in CUDNN_STATUSES.values()))
+LANDMARKS = (
+    *PHRASES,
+    "cuda runtime error",
+    "cuda failure",
+    "cuda driver error",
+    "cudasuccess",
+    *(f"cudnn_status_{status.lower()}" for status in CUDNN_STATUSES.values()),
+)
 
-_WRONG = r"\b(?:nans?|non-finite|garbage|(?:wrong|incorrect) (?:results?|outputs?|values|gradients?|numbers))\b"
-_WITHOUT_CUDNN = r"cudnn(?:\.enabled ?= ?false| (?:is )?(?:disabled|off)\b| attention| sdpa|_attention|_sdp)"
+# torch warns of a plan that failed and goes on to the next, so this status is not the error's.
+_PLAN_WARNING = r"(?<=plan failed with a cudnnexception).{0,200}?cudnn_status_\w+"
+_WRONG = (
+    r"\b(?:nans?|non-finite|garbage|black images?|(?:wrong|incorrect|inaccurate|corrupt\w*) (?:\w+ )?"
+    r"(?:results?|outputs?|values|gradients?|grads|numbers)|(?:results?|outputs?|gradients?) (?:\w+ )?"
+    r"(?:differs?|wrong|incorrect))\b"
+)
+_ABOUT_CUDNN = r"cudnn(?:\.enabled ?= ?false|_attention|_sdp| (?:is |v)?(?:disabled|off\b|attention|sdpa|backend|\d))|(?:with|without|disabling) cudnn"
 
 
 def find_status(text: str) -> str | None:
     """The first cuDNN status in a normalised text, without its prefix."""
-    if match := pattern(r"cudnn_status_(?!success)([a-z][a-z_]{3,50})").search(text):
-        return match[1].upper()
-    numbered = r"cudnn_status_success \((\d{1,4}) vs|cudnn (?:failure|error|status)(?: code)?:? \(?(\d{1,4})\b(?!\.\d)"
+    text = pattern(_PLAN_WARNING).sub("", text)
+    if match := pattern(r"cudnn_status_(?!success)([a-z_]{4,50})").search(searchable(text)):
+        known = [status for status in CUDNN_STATUSES.values() if match[1].startswith(status.lower())]
+        whole = first(text, rf"cudnn_status_({max(known, key=len, default='').lower()}[a-z_]{{0,40}})(?<!success)\b")
+        return whole.upper() if whole else max(known, key=len, default=None)
+    numbered = r"cudnn_status_success \((\d{1,4}) vs|cudnn (?:failure|error|status)(?: code)?:? ?\(?(\d{1,4})\b(?!\.\d)"
     if match := pattern(numbered).search(text):
         code = int(match[1] or match[2])
         return CUDNN_STATUSES.get(code) or CUDNN_STATUSES.get(code // 1000 * 1000)
+    bare = first(text, rf"\bcudnn(?:_| error:? | )({'|'.join(prefix.lower() for prefix, _ in _STATUS_FAMILIES)})\b")
+    return bare and bare.upper()
+
+
+def find_phrase(message: str, families: Container[str] = PRIORS) -> Symptom | None:
+    for phrase, family in PHRASES.items():
+        if family in families and searchable(phrase) in message:
+            return Symptom(family, "This error" if family == "other" else f'"{quote(phrase)}"')
     return None
 
 
-def find_symptom(text: str) -> Symptom | None:
+def find_symptom(text: str, message: str) -> Symptom | None:
     if status := find_status(text):
         family = next((family for prefix, family in _STATUS_FAMILIES if status.startswith(prefix)), "other")
+        if "could not create cudnn handle" in text and family != "not_initialized":
+            family = "no_handle"
         return Symptom(family, f"CUDNN_STATUS_{status}")
-    for phrase, family in PHRASES.items():
-        if phrase in text:
-            return Symptom(family, "This error" if family == "other" else f'"{quote(phrase)}"')
+    if symptom := find_phrase(message):
+        return symptom
     # A loss that turns NaN is everyday news in a training log: it counts only if the text ties it to cuDNN.
-    if pattern(_WRONG).search(text) and pattern(_WITHOUT_CUDNN + "|conv3d.{0,300}cudnn|cudnn.{0,300}conv3d").search(
-        text
-    ):
-        return Symptom("wrong_numbers", "A wrong result from cuDNN")
+    for match in itertools.islice(pattern(_WRONG).finditer(text), 100):
+        if pattern(_ABOUT_CUDNN).search(text, max(0, match.start() - 300), match.end() + 300):
+            return Symptom("wrong_numbers", "A wrong result from cuDNN")
     return None
 
 

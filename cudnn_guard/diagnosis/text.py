@@ -45,6 +45,11 @@ def first(text: str, *expressions: str) -> str | None:
     return next((match[1] for expression in expressions if (match := pattern(expression).search(text))), None)
 
 
+def searchable(text: str) -> str:
+    """Without spaces, a phrase is found even where a console has wrapped the line in the middle of a word."""
+    return text.replace(" ", "")
+
+
 def normalise(text: str) -> str:
     text = pattern(_INVISIBLE).sub("", pattern(_ESCAPES).sub("", text)).translate(_PUNCTUATION).lower()
     text = pattern(_DECORATION).sub(" ", " ".join(text.split()))

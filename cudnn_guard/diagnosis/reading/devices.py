@@ -9,7 +9,7 @@ from cudnn_guard.diagnosis.facts import Gpu
 from cudnn_guard.diagnosis.tables.gpus import GENERATIONS, MODEL_PATTERN, Capability, capability_of
 from cudnn_guard.diagnosis.text import first, pattern
 
-LANDMARKS = ("geforce", "tesla", "quadro", "nvidia", "capability", "nvrm: xid", "mib /")
+LANDMARKS = ("geforce", "tesla", "quadro", "nvidia", "capability", "nvrm: xid", "bytes free")
 
 _MOST_GPUS = 8
 # "3090" alone is a GPU only among words that make it one: it may as well be a step or a line number.
@@ -19,7 +19,7 @@ _BARE_MODEL = (
 )
 _CAPABILITY = r"(?:(?<!minimum )(?<!required )(?<!min )(?:compute|cuda)[ _]?capability(?: of| is)?[ :=(]{1,3}|, capability )(?:sm_)?(\d{1,2})(?:\.|, )?(\d)\b(?!\)? (?:or|and) (?:higher|later|above))"
 _SM = r"(?<!capabilities )(?<![\d,'] )(?<![\w'])sm_?(\d{1,2})(\d)\b(?!,? '?sm_)"
-_AMOUNT = r"([\d.,]{1,12} ?(?:[kmg]i?b|bytes))"
+_AMOUNT = r"(?<![\d.,])(\d[\d.,]{0,14} ?(?:[kmg]i?b|bytes))"
 _UNITS = {"b": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
@@ -56,7 +56,7 @@ def _models(text: str) -> list[Gpu]:
 
 
 def _memory(text: str) -> list[dict[str, int | None]]:
-    """From the best source there is: torch's own message, TensorFlow's start-up, `nvidia-smi`, or prose."""
+    """From the best source there is: torch's own message, XLA's, TensorFlow's start-up, `nvidia-smi`, or prose."""
     if total := _size(text, rf"total capac\w+ of {_AMOUNT}", rf"{_AMOUNT} total capacity"):
         live = _size(text, rf"{_AMOUNT} (?:is allocated by pytorch|already allocated)")
         unused = _size(text, rf"{_AMOUNT} (?:is reserved by pytorch but|cached\))")
@@ -69,6 +69,8 @@ def _memory(text: str) -> list[dict[str, int | None]]:
                 "memory_reserved": reserved if live is None or unused is None else live + unused,
             }
         ]
+    if total := _size(text, rf"bytes free, {_AMOUNT} total"):
+        return [{"memory_total": total, "memory_free": _size(text, rf"memory usage: {_AMOUNT} free")}]
     if total := _size(text, rf"total ?memory: {_AMOUNT}(?= free ?memory)"):
         return [{"memory_total": total, "memory_free": _size(text, rf"free ?memory: {_AMOUNT}")}]
     if rows := pattern(r"\b(\d{1,6}) ?mib / (\d{3,6}) ?mib").findall(text)[:_MOST_GPUS]:

@@ -21,17 +21,19 @@ _WORKS = (
     r"(?:works?|worked|working|passes|passed|runs? fine|ran fine|(?:is|was|are|were) (?:fine|ok)|succeeds|no problems?)"
 )
 _ADVICE = (
-    r"\b(?:try(?: using| installing| with| running)?|(?:you|please|just|to|instead)(?: \w+){0,2}? "
+    r"\b(?:try(?: using| installing| with| running)?|(?:you|please|instead|better|(?:need|have|has|had) to)(?: \w+){0,2}? "
     rf"(?:use|need|{_INSTALL})|recommends?|recommended|suggests?|suggested|requires?|required|needs|supports|tested (?:with|on)"
     r"|(?:up|down)grade|update|switch|downgrad(?:ed|ing)|(?:go|going|went|roll|rolled|rolling) back|revert(?:ed|ing)?"
     r"|(?:fixed|solved|resolved|cured)(?: it| this)? (?:in|with|by \w+ing)|how about|what about"
     rf"|(?<!not )(?<!n't )(?<!never ){_WORKS}(?: fine| well| ok| for me| again){{0,2}} (?:with|on|in|under|using)"
-    r"|(?<=[.:?!] )(?<!environment: )(?:use|install))"
+    r"|(?:upgrad|updat|mov|switch)(?:ed|ing) from|(?<!\bi )(?<!\bwe )(?<!\bto )(?<!\balso )(?<!\band )use|(?<=[a-z][.:?!] )install)"
     rf":? (?:{_INSTALL} )?{_VERSIONS}{_INDEX}"
 )
+_RELEASE = r"(?:torch|tensorflow|jax|onnxruntime)(?:-gpu)?(?: version)?[ =:]{0,3}v?\d"
+_COMMAND = r"(?<!with )(?<!using )(?<!via )(?<!by )(?<!ran )\b(?:pip3?|conda|mamba) install(?: (?:-\S*|\S*(?:torch|tensorflow|jax|onnx|nvidia|cud|://)\S*))+"
 _CURE = (
     rf"\b(?:{_VERSIONS})(?=,?(?: it| this| which| everything)? (?:(?:fixe[sd]|solve[sd]|cure[sd]|resolve[sd])\b|should "
-    rf"|{_WORKS}(?! (?:\w+ )?(?:on|in|with|for|until|when|if|without|at|after)\b)|works for me))"
+    rf"|{_WORKS}(?! (?:\w+ )?(?:on|in|with|for|until|when|if|without|at|after)\b)|works for me|before\b))"
 )
 _OTHER_GPU = (
     rf"\b(?:(?<!not )(?<!n't ){_WORKS}(?: fine| well| ok)?|so does|fine|but not|unlike) (?:(?:on|with|a|an|my|the|our|other|older"
@@ -47,6 +49,9 @@ _SUPPOSED_ERROR = (
 
 def without_other_setups(text: str) -> str:
     """Drop the versions and GPUs that are suggested, required or said to work."""
+    # The first command may be how the reporter installed; one that follows a version is somebody's remedy.
+    if known := pattern(_RELEASE).search(text):
+        text = text[: known.end()] + pattern(_COMMAND).sub(";", text[known.end() :])
     for expression in (_ADVICE, _CURE, _OTHER_GPU):
         text = pattern(expression).sub(";", text)
     return text

@@ -3,6 +3,8 @@ before a later one, since a thread opens with the set-up that failed."""
 
 from __future__ import annotations
 
+import re
+
 from cudnn_guard.diagnosis.facts import Environment
 from cudnn_guard.diagnosis.tables.builds import cuda_range
 from cudnn_guard.diagnosis.text import first, pattern
@@ -18,9 +20,9 @@ LANDMARKS = (
 _OWN_ERRORS = {
     "pytorch": r"runtimeerror: (?:cudnn|(?:get|find) was|unable to find|cuda (?:error|out of|runtime error \())"
     r"|torch\.\w*\.?\w+error",
-    "onnxruntime": r"onnxruntimeerror|\[[ew]:onnxruntime|onnxruntime::|cu(?:dnn|da|blas) failure \d",
+    "onnxruntime": r"onnxruntimeerror|\[[ew]:onnxruntime|onnxruntime::|non-zero status code returned",
     "jax": r"xlaruntimeerror|jaxruntimeerror|jax/_src|jaxlib\.xla",
-    "caffe": r"caffe::|_layer\.c(?:u|pp):|== cudnn_status_success \(\d+ vs|== cudasuccess \(",
+    "caffe": r"caffe::|_layer\.c(?:u|pp):|== cu(?:dnn|blas)_status_success \(\d+ vs|== cudasuccess \(",
     "mxnet": r"mxneterror",
     "paddle": r"paddle/(?:phi|fluid)|\(external\) cu",
     "ctranslate2": r"ctranslate2|faster.whisper|cu(?:da|dnn|blas) failed with (?:error|status)",
@@ -33,6 +35,9 @@ _NAMES = {
     "caffe": r"caffe",
     "darknet": r"darknet",
     "mxnet": r"mxnet",
+    "cntk": r"cntk",
+    "theano": r"theano",
+    "chainer": r"chainer|cupy",
     "paddle": r"paddle(?:paddle)?(?:-gpu)?",
     "ctranslate2": r"ctranslate2",
 }
@@ -42,7 +47,7 @@ _OTHER_TRACES = {
 }
 
 _IS = r"(?:\.__version__|[ _]versions?(?: \([^)]{0,40}\))?)?(?: is| of)?['\"]?[ :=@|(-]{0,5}['\"]?v?"
-_CUDA = r"((?:[89]|1[0-9]|7(?=\.5))(?:\.\d)?)(?![\d%]|(?<!\.\d)\.\d| ?[gm]i?b)"
+_CUDA = r"((?:[89]|1[0-9]|[67](?=\.[05]))(?:\.\d)?)(?![\d%]|(?<!\.\d)\.\d| ?[gm]i?b)"
 _CUDNN = r"([5-9]\d{3,4}\b|(?:[5-9]|1[0-2](?=\.))(?:\.\d{1,2}){0,2})(?!\d)"
 _TRIPLE = r"(\(\d{1,2}, \d{1,2}, \d{1,3}\)|\d[\d.]{2,9}\d)"
 _DRIVER = r"([3-9]\d\d(?:\.\d{1,3}){0,2})\b"
@@ -101,6 +106,8 @@ def _cuda(text: str, framework: str, version: str | None) -> tuple[str | None, s
     """The CUDA that the framework was built with, and the one that is installed on the machine."""
     named = first(text, rf"(?<![\w/-])cuda(?:[ /]cudnn| toolkit| runtime)?(?!:\d\b(?!\.)){_IS}{_CUDA}")
     toolkit = first(text, rf"(?:compilation tools, release|cuda runtime version:) {_CUDA}")
+    if version:  # a build tag on another release is not this one's
+        text = pattern(rf"torch[ =]{{1,2}}(?!{re.escape(version)})\d[\w.]*\+cu\d+").sub("", text)
     if framework != "pytorch":
         return first(text, r"jaxlib\S{0,20} ?\S{0,20}\+cuda(1\d)", r"jax-cuda(1\d)"), toolkit or named
     build = first(text, rf"(?:cuda used to build pytorch:|cuda build|torch\.version\.cuda\W{{1,5}}) ?{_CUDA}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from cudnn_guard.diagnosis.case import FAIR, Case, Clue
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, Case, Clue
 from cudnn_guard.diagnosis.rules import (
     architecture,
     bugs,
@@ -22,7 +22,7 @@ from cudnn_guard.diagnosis.rules import (
 from cudnn_guard.diagnosis.tables.statuses import HARDWARE_XIDS
 
 _MACHINE_RULES = (architecture, driver, libraries, variables, hardware, bugs)
-_FAILURE_RULES = (messages, priors, memory, sizes, experiments, circumstances)
+_FAILURE_RULES = (priors, sizes, experiments, circumstances)
 
 
 def shows_gpu_error(case: Case, xids: Iterable[int]) -> bool:
@@ -35,11 +35,13 @@ def machine_clues(case: Case) -> Iterator[Clue]:
         yield from rule.clues(case)
 
 
-def failure_clues(case: Case) -> Iterator[Clue]:
-    clues = [clue for rule in _FAILURE_RULES for clue in rule.clues(case)]
+def failure_clues(case: Case) -> list[Clue]:
+    clues = list(messages.clues(case))
+    named = {clue.cause for clue in clues if clue.weight >= DECISIVE}
+    clues += memory.clues(case, named)
+    clues += (clue for rule in _FAILURE_RULES for clue in rule.clues(case))
     # A flaw of the machine need not be this error's cause: it must not outvote a message that names another.
-    named = messages.named_causes(case)
-    for clue in machine_clues(case):
-        if not named or clue.cause in named or bugs.explains_memory(case, clue):
-            clues.append(clue)
-    yield from clues
+    clues += (clue for clue in machine_clues(case) if not named or clue.cause in named)
+    if "out_of_memory" in named:
+        clues += bugs.memory_clues(case)
+    return clues

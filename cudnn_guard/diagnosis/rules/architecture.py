@@ -86,7 +86,8 @@ def _cudnn(case: Case, capability: Capability, card: str) -> Clue | None:
     for version, floor in sorted(CUDNN_OLDEST_GPU.items(), reverse=True):
         if case.cudnn >= version and capability < floor:
             evidence = f"cuDNN {dotted(case.cudnn)} does not support the {card}: support ended with {dotted(version)}."
-            pin = 'Go back to an older cuDNN: `pip install "nvidia-cudnn-cu12<9.11"`, or 8.x for a Kepler card.'
+            pin = 'Go back to cuDNN 9.10: `pip install "nvidia-cudnn-cu12<9.11"`.'
+            pin = pin if capability >= (5, 0) else "Go back to cuDNN 8."
             return Clue(
                 "arch_mismatch", STRONG + FAIR, evidence, suitable_build(case, capability) if case.torch else pin
             )

@@ -5,43 +5,53 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from cudnn_guard.diagnosis.advice import without_cudnn
-from cudnn_guard.diagnosis.case import FAIR, SLIGHT, STRONG, WEAK, Case, Clue
+from cudnn_guard.diagnosis.case import FAIR, STRONG, WEAK, Case, Clue
 from cudnn_guard.diagnosis.tables.bugs import BUGS, Bug
 from cudnn_guard.diagnosis.versions import dotted
 
 
 def clues(case: Case) -> Iterator[Clue]:
-    for bug in BUGS:
-        version = case.cudnn if bug.component == "cuDNN" else case.torch
-        if not version or len(version) < 2 or not bug.first <= (*version, 0)[:3] < bug.fixed or version in bug.spared:
-            continue
-        evidence = f"With {bug.component} {dotted(version)}, {bug.what}."
+    for bug, evidence in _present(case):
         if not case.text:
             if bug.warn_ahead:
                 yield Clue("cudnn_bug", FAIR, evidence, bug.fix)
-        elif bug.kind == case.kind and all(_holds(case, need) for need in bug.needs):
+        elif _applies(case, bug):
             weight = FAIR if bug.needs or bug.component == "torch" else WEAK
             yield Clue("cudnn_bug", weight, evidence, f"{bug.fix} Until then, {without_cudnn(case)}.")
-    if case.has("plan failed with a cudnnexception") and not case.matches(r"runtimeerror|cudnn error:"):
+    if case.family == "plan_warning":
         yield Clue(
             "cudnn_bug",
             STRONG,
             "This is a warning, known from torch 2.3.0: one of cuDNN's plans failed, and torch went on to the next.",
-            "The results are not affected. Upgrade torch to 2.3.1 or later to be rid of the warning.",
+            "Upgrade torch to 2.3.1 or later to be rid of the warning. The job can go on meanwhile.",
         )
-    # Source: pytorch/pytorch#53336.
-    if case.torch in ((1, 8), (1, 8, 0)) and case.cuda in (None, (10, 2)) and case.family == "not_initialized":
+    # Source: pytorch/pytorch#53336, #53473 and #53896.
+    broken_wheel = case.torch in ((1, 8), (1, 8, 0)) and case.cuda in (None, (10, 2))
+    if broken_wheel and case.family in ("not_initialized", "cublas") and (not case.cards or (7, 5) in case.cards):
         yield Clue(
             "arch_mismatch",
-            FAIR + SLIGHT if (7, 5) in case.cards else WEAK if not case.cards else 0,
-            "The default wheel of torch 1.8.0, for CUDA 10.2, is broken on Turing GPUs such as the T4 and RTX 20 cards.",
+            STRONG if case.cards else WEAK,
+            "The default wheel of torch 1.8.0, for CUDA 10.2, is broken on Turing GPUs such as the RTX 20 cards.",
             "Upgrade torch to 1.8.1 or later, or install the cu111 build of 1.8.0.",
         )
 
 
-def explains_memory(case: Case, clue: Clue) -> bool:
-    """Whether a clue is the one known bug that shows as a plain lack of memory."""
-    return clue.cause == "cudnn_bug" and _holds(case, "3d")
+def memory_clues(case: Case) -> Iterator[Clue]:
+    """The bugs that show as a plain lack of memory."""
+    for bug, evidence in _present(case):
+        if bug.wastes_memory and _applies(case, bug):
+            yield Clue("cudnn_bug", STRONG, evidence, bug.fix)
+
+
+def _present(case: Case) -> Iterator[tuple[Bug, str]]:
+    for bug in BUGS:
+        version = case.cudnn if bug.component == "cuDNN" else case.torch
+        if version and len(version) > 1 and bug.first <= (*version, 0)[:3] < bug.fixed and version not in bug.spared:
+            yield bug, f"With {bug.component} {dotted(version)}, {bug.what}."
+
+
+def _applies(case: Case, bug: Bug) -> bool:
+    return bug.kind == case.kind and all(_holds(case, need) for need in bug.needs)
 
 
 def _holds(case: Case, need: str) -> bool:
@@ -50,4 +60,10 @@ def _holds(case: Case, need: str) -> bool:
         return bool({"float16", "bfloat16"} & set(operation.dtypes))
     if need == "3d":
         return case.has("conv3d", "3d conv") or any(len(shape) == 5 for shape in operation.shapes)
+    if need == "length 1":
+        return any(shape[2:3] == (1,) for shape in operation.shapes) or case.matches(
+            r"decode|len(?:gth)?(?: of| ?=)? ?1\b"
+        )
+    if need == "old cuDNN":
+        return case.cudnn is None or case.cudnn < (9, 15)
     return any(major in (10, 11) for major, _ in case.cards)

@@ -19,6 +19,7 @@ class Hint:
 
 _WORKS = r"(?:works?|worked|working|passes|passed|pass|runs? fine|ran fine|(?:is|are|was) (?:fine|ok)|succeeds?)\b"
 _FRAMEWORK = r"(?:(?:py)?torch|cudnn|tensorflow|tf|jax|onnxruntime|version|release|nightly)"
+_SIZE = r"\b(?:batch(?:[ _]size)?|shapes?|sizes?|channels|kernel(?: size)?|groups|stride|dilation|length)(?: of| ?=)? ?\d{1,5}"
 _SETUP_WORKS: dict[Cause, int] = dict.fromkeys(SETUP_CAUSES, -WEAK)
 
 HINTS = (
@@ -33,6 +34,8 @@ HINTS = (
         r"\b(?:at|in|during|as|when|start|starts|begin|begins) (?:the )?(?:first )?(?:validat|evaluat)",
         "It fails in validation, where a larger batch or a missing `no_grad` often needs more memory.",
         {"out_of_memory": SLIGHT},
+        "Validate with a smaller batch and without gradients, and cap the length of its inputs. Save a checkpoint "
+        "before each validation, and run one at the start, so that a failure costs no training.",
     ),
     Hint(
         r"\b(?:only|just|always) (?:happens |fails |occurs )?on (?:one|that|this|a single|the same) (?:\w+ )?"
@@ -55,34 +58,60 @@ HINTS = (
         {"hardware": SLIGHT + 2, "cudnn_bug": SLIGHT // 2, **dict.fromkeys(SETUP_CAUSES, -SLIGHT)},
     ),
     Hint(
-        r"\b(?:minimal|standalone|small) (?:repro|example|script)|\b(?:reproducible|reproduces)\b"
-        r"|\bsame (?:script|input|shape|snippet) (?:\w+ )?(?:triggers|fails|crashes)|\b(?:lone|single|bare) conv",
+        r"\b(?:minimal|standalone|small|simple) (?:\w+ )?(?:repro|example|script|snippet)|\b(?:reproducible|reproduces|repro)\b"
+        r"|\bcan reproduce|\bsame (?:script|input|shape|snippet) (?:\w+ )?(?:triggers|fails|crashes)"
+        r"|\b(?:lone|single|bare|plain) (?:nn\.)?(?:conv|lstm|gru|layer)|\b(?:on|across) (?:two|three|several|both|\d) "
+        r"(?:\w+ )?(?:computers|machines|servers|nodes)",
         "A fixed input brings it about each time.",
         {"cudnn_bug": SLIGHT + 2, "hardware": -SLIGHT},
     ),
     Hint(
-        r"\b(?:batch(?: size)?|shapes?|sizes?|channels|kernel(?: size)?|groups|stride|dilation)(?: of|=)? ?\d{1,5} "
-        + _WORKS
-        + r"|\bonly (?:\w+ ){0,2}(?:certain|specific|particular|some) (?:\w+ )?(?:shapes?|sizes?)|\bother (?:shapes|sizes) "
+        r"\b(?:torch|random|tf)\.(?:randn?|normal|uniform)\(|\b(?:random|dummy|synthetic) (?:inputs?|tensors?|data)",
+        "It fails on made-up data, which has no labels that could be wrong.",
+        {"cudnn_bug": SLIGHT, "bad_index": -SLIGHT},
+    ),
+    Hint(
+        rf"\b(?:{_WORKS}|ok|fine|runs \w+|no error) (?:\w+ )?(?:on|with|in|using) (?:the )?cpu"
+        r"|\bcpu (?:mode )?" + _WORKS,
+        "",  # the CPU checks every index and argument
+        {"bad_index": -WEAK, "usage_error": -SLIGHT},
+    ),
+    Hint(
+        rf"{_SIZE} {_WORKS}|{_WORKS} (?:\w+ )?(?:on|with|for|at) {_SIZE}|\b\d{{1,5}} (?:channels|groups|heads) {_WORKS}"
+        r"|\b(?:certain|specific|particular) (?:\w+ )?(?:shapes?|sizes?|batch ?sizes?)|\bother (?:\w+ )?(?:shapes|sizes) "
         + _WORKS,
         "It depends on the exact shape.",
         {"cudnn_bug": WEAK - 2, "size_limit": SLIGHT, "bad_index": -SLIGHT},
     ),
     Hint(
-        rf"\b{_WORKS} (?:fine |well |ok )?(?:with|on|in|under) {_FRAMEWORK} ?v?\d|\bregression\b"
-        rf"|\b{_FRAMEWORK} ?v?\d[\d.]{{0,9}} {_WORKS}|\b(?:began|started|since|after) (?:\w+ ){{0,3}}{_FRAMEWORK} ?v?\d",
+        rf"\b(?:{_WORKS}|fine|ok|goes away|fixed) (?:fine |well |ok )?(?:with|on|in|under) (?:{_FRAMEWORK} ?v?\d|v?\d+\.\d)"
+        rf"|\bregression\b(?! model| task| loss| head)|\b(?:{_FRAMEWORK} ?v?|v?\d+\.)\d[\w.+]{{0,12}} (?:and it |also |still )*{_WORKS}"
+        rf"|\b(?:began|started|since|after|only (?:with|in|on)) (?:\w+ ){{0,3}}{_FRAMEWORK} ?v?\d"
+        rf"|\b(?:older|earlier|previous|newer) (?:\w+ )?{_FRAMEWORK}s? {_WORKS}",
         "Another version of the same software works.",
-        {"cudnn_bug": WEAK - 2, "bad_index": -SLIGHT, "hardware": -SLIGHT},
+        {"cudnn_bug": WEAK, "bad_index": -SLIGHT, "hardware": -SLIGHT, "usage_error": -SLIGHT},
     ),
     Hint(
-        rf"\b(?:fp32|float32|full precision|channels.first|nchw|benchmark ?= ?(?:false|true)|deterministic ?= ?true) "
-        rf"(?:\w+ )?(?:{_WORKS}|fixes|avoids)|\bonly (?:\w+ ){{0,2}}(?:fp16|float16|half|amp|autocast|channels.last|benchmark)",
+        r"\b(?:fp32|float32|fp16|bf16|full precision|channels.first|nchw|(?:benchmark|deterministic) ?= ?(?:false|true)"
+        rf"|(?:math|flash|efficient|other) (?:attention|backends?)) (?:\w+ )?(?:{_WORKS}|fixes|avoids)"
+        r"|\bonly (?:\w+ ){0,2}(?:fp16|float16|bf16|half|amp|autocast|channels.last|benchmark|deterministic)"
+        rf"|{_WORKS} (?:\w+ )?(?:with|in|without) (?:fp32|float32|amp|autocast|benchmark|channels.last)",
         "It depends on the precision, layout or algorithm, each of which selects other kernels.",
         {"cudnn_bug": WEAK},
     ),
     Hint(
-        r"\b(?:own|custom|new|different) (?:data|labels|vocab|tokenizer|classes)|\b(?:num_classes|n_classes|vocab_size)\b"
-        r"|\b(?:added|new) (?:special )?tokens|\bnumber of classes",
+        r"\b(?:channels.last|depthwise|dilated|grouped conv|conv_?transpose|transposed conv)",
+        "It involves a less common layout or kind of convolution, where more of cuDNN's bugs are found.",
+        {"cudnn_bug": SLIGHT},
+    ),
+    Hint(
+        r"\b(?:very )?(?:large|huge|big|long|high.res\w*|4k|8k) (?:input|image|video|volume|batch|tensor|sequence|audio)",
+        "The input is large.",
+        {"out_of_memory": SLIGHT, "size_limit": SLIGHT},
+    ),
+    Hint(
+        r"\b(?:own|custom|new|different) (?:data|labels|vocab|tokenizer|classes)|\b(?:num_classes|vocab_size)\b"
+        r"|\b(?:added|new) (?:special )?tokens|\bnumber of classes|\b(?:class|token|label) ids\b",
         "The data or the labels are new, and may not fit the model's tables.",
         {"bad_index": SLIGHT + 2},
     ),
@@ -119,8 +148,9 @@ HINTS = (
     ),
     Hint(
         r"\b(?:empty|zero.sized?|zero.length) (?:batch|tensor|input|sequence)|\bbatch(?: size)?(?: of| is|=)? ?0\b"
-        r"|\b(?:float64|doubletensor|double precision|uint8|longtensor) input|\binput (?:is|was) (?:float64|a double)",
-        "The input is empty, or of a type that the layer may not take.",
+        r"|\b(?:float64|doubletensor|double precision|uint8|longtensor) input|\binput (?:is|was) (?:float64|a double)"
+        r"|\b(?:hidden state|h0|input|weights?) (?:\w+ ){0,2}(?:on (?:the )?cpu|wrong (?:shape|size|type))",
+        "The input is empty, or of a type, shape or device that the layer may not take.",
         {"usage_error": WEAK},
     ),
     Hint(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from cudnn_guard.diagnosis.advice import framework_name, suitable_build
 from cudnn_guard.diagnosis.case import FAIR, STRONG, WEAK, Case, Clue
 from cudnn_guard.diagnosis.tables.builds import minimum_driver
+from cudnn_guard.diagnosis.text import first
 from cudnn_guard.diagnosis.versions import dotted, older, parse
 
 
@@ -14,6 +15,9 @@ def clues(case: Case) -> Iterator[Clue]:
     if case.facts.device_healthy:
         yield Clue("driver_mismatch", -FAIR)
         return
+    if level := first(case.text, r"too old \(found version (\d{4,5})\)"):
+        cuda_level = f"{int(level) // 1000}.{int(level) % 1000 // 10}"
+        yield Clue("driver_mismatch", WEAK, f"This driver runs CUDA up to {cuda_level}.")
     if case.driver is None or case.cuda_bounds is None:
         return
     cuda = case.cuda_bounds[0]
@@ -22,7 +26,8 @@ def clues(case: Case) -> Iterator[Clue]:
     if minimum is None or any("/compat/" in path for path in case.environment.libraries):
         return
     if not older(case.driver, parse(minimum) or ()):
-        yield Clue("driver_mismatch", -WEAK // 2)
+        # TensorFlow adds "possibly insufficient driver version" to this status whatever the driver is.
+        yield Clue("driver_mismatch", -FAIR if case.has("possibly insufficient") else -WEAK // 2)
         return
     fix = f"Update the NVIDIA driver to {minimum} or later, and reboot."
     if case.framework == "pytorch" and case.driver[0] >= 450 and case.cards and max(case.cards) < (10, 0):

@@ -44,6 +44,8 @@ def clues(case: Case) -> Iterator[Clue]:
         return
     # "Cannot load symbol" is how cuDNN's loader goes on after it has found no library at all.
     text = pattern(r"(?:cannot|could not) load symbol \w+").sub("", case.text)
+    if case.framework == "pytorch" and case.environment.framework:  # TensorFlow's complaints, as TensorBoard loads it
+        text = pattern(r"could not load dynamic library '.{0,400}?(?:no such file|not found)").sub("", text)
     if any(pattern(expression).search(text) for expression in _WRONG_SYMBOL):
         evidence = "A CUDA or cuDNN library lacks a symbol that another expects, so they are of different versions."
         yield Clue("library_conflict", DECISIVE, evidence)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from cudnn_guard.diagnosis.advice import less_memory
 from cudnn_guard.diagnosis.case import FAIR, SLIGHT, STRONG, WEAK, Case, Clue
-from cudnn_guard.diagnosis.facts import Gpu
-from cudnn_guard.diagnosis.rules import messages
+from cudnn_guard.diagnosis.facts import Cause, Gpu
 
 MIB = 2**20
 GIB = 2**30
@@ -15,12 +15,14 @@ GIB = 2**30
 _NEARLY_FULL = 512 * MIB
 
 
-def clues(case: Case) -> Iterator[Clue]:
-    named = messages.named_causes(case)
+def clues(case: Case, named: set[Cause]) -> Iterator[Clue]:
+    """`named` holds the causes that the message itself names."""
     gpus = [gpu for gpu in case.gpus if _room(gpu) is not None]
     if named - {"out_of_memory"} or (case.facts.device_healthy is False and not named):
         return
     if not gpus:
+        if _only_small_tensors(case) and not named:
+            yield Clue("out_of_memory", -SLIGHT)
         totals = [gpu.memory_total for gpu in case.gpus if gpu.memory_total]
         if totals and max(totals) <= 6 * GIB and case.symptom:
             yield Clue("out_of_memory", SLIGHT, f"The GPU has only {amount(max(totals))} of memory.")
@@ -33,12 +35,20 @@ def clues(case: Case) -> Iterator[Clue]:
         yield Clue("out_of_memory", weight, *_holder(case, gpu))
     elif case.live and room > 2 * GIB:
         yield Clue("out_of_memory", -WEAK)
+    elif case.has("bytes free") and room > GIB:  # XLA measures at the failure; a pasted table is from another time
+        yield Clue("out_of_memory", -FAIR)
     elif room < (gpu.memory_total or 0) // 10:
         yield Clue("out_of_memory", FAIR if case.live else WEAK, *_holder(case, gpu))
 
 
 def amount(size: int) -> str:
     return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+
+
+def _only_small_tensors(case: Case) -> bool:
+    """Whether a report gives whole shapes, none of which would trouble any GPU."""
+    sizes = [math.prod(shape) for shape in case.facts.operation.shapes if len(shape) > 2]
+    return bool(sizes) and not case.live and max(sizes) < 8 * MIB
 
 
 def _room(gpu: Gpu) -> int | None:

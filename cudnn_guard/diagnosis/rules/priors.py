@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cudnn_guard.diagnosis.case import FAIR, SLIGHT, Case, Clue
+from cudnn_guard.diagnosis.case import SLIGHT, Case, Clue
 from cudnn_guard.diagnosis.facts import Cause
-from cudnn_guard.diagnosis.symptoms import PRIORS
+from cudnn_guard.diagnosis.symptoms import PRIORS, find_phrase
 
 _HOW: dict[Cause, str] = {
     "arch_mismatch": "can mean that the build has no code for this GPU",
     "driver_mismatch": "can mean that the driver is too old for the build, or in a bad state",
     "library_conflict": "can mean that CUDA or cuDNN libraries of different versions are mixed",
     "library_missing": "can mean that cuDNN, or a library that it loads, was not found",
-    "out_of_memory": "is often a lack of GPU memory in disguise",
+    "out_of_memory": "can be a lack of GPU memory in disguise",
     "size_limit": "can mean that a tensor is larger than a kernel can handle",
     "bad_index": "can be the echo of an index out of range in an earlier operation",
     "usage_error": "can mean that the call or its input is not valid",
@@ -28,8 +28,13 @@ def clues(case: Case) -> Iterator[Clue]:
         return
     for cause, weight in PRIORS[case.symptom.family].items():
         yield Clue(cause, weight, f"{case.symptom.label} {_HOW[cause]}.", background=True)
-    if case.has("could not create cudnn handle") and case.has("_internal_error", "_alloc_failed"):
-        yield Clue("out_of_memory", FAIR, "cuDNN could not start, as happens when the framework has taken all memory.")
-    if case.kind == "rnn" and case.family == "execution":
-        # RNNs usually follow an embedding, and are not where a lack of kernels or of workspace shows most.
-        yield Clue("bad_index", SLIGHT // 2)
+    # cuDNN's status is only the echo of a kernel that crashed, if there was one.
+    crash = find_phrase(case.message, ("illegal_access", "launch_failure"))
+    if crash and crash.family != case.family:
+        for cause, weight in PRIORS[crash.family].items():
+            yield Clue(cause, weight // 2, f"{crash.label} {_HOW[cause]}.", background=True)
+        yield Clue("out_of_memory", -SLIGHT)
+    if case.framework != "pytorch" and case.family in ("execution", "internal", "not_initialized"):
+        yield Clue("bad_index", -SLIGHT)  # the echo comes from torch's assertions on the GPU
+    if case.kind == "rnn" and case.family in ("execution", "internal", "mapping"):
+        yield Clue("bad_index", SLIGHT // 2, "An RNN often follows an embedding, whose bad id shows only in the RNN.")

@@ -20,8 +20,10 @@ class Bug:
     kind: str  # Operation.kind
     what: str
     fix: str
-    source: str
-    needs: tuple[str, ...] = ()  # "half" precision, "3d" input, or "blackwell" (capability 10.x and 11.x)
+    source: str  # where the row can be checked
+    # "half" precision, "3d" input, "length 1", "old cuDNN" (before 9.15) or "blackwell" (capability 10.x and 11.x)
+    needs: tuple[str, ...] = ()
+    wastes_memory: bool = False
     spared: tuple[Version, ...] = ()
     warn_ahead: bool = False  # torch does not avoid it, or not in every release, and it can pass unnoticed
 
@@ -34,6 +36,12 @@ BUGS = (
         "cuDNN 7.4.2 release notes", needs=("half",),
     ),
     Bug(
+        "cuDNN", (7, 0), (7, 6), "convolution",
+        "some large 3D convolutions make an illegal memory access",
+        "Upgrade cuDNN to 7.6 or later.",
+        "pytorch/pytorch#17930", needs=("3d",),
+    ),
+    Bug(
         "cuDNN", (9, 8), (9, 15), "convolution",
         "half-precision 3D convolutions can give wrong results silently; torch 2.9 avoids cuDNN for them, "
         "and then needs far more time and memory",
@@ -44,7 +52,7 @@ BUGS = (
         "torch", (2, 9), (2, 10), "convolution",
         "half-precision 3D convolutions bypass cuDNN before 9.15, and then need far more time and memory",
         "Move to torch 2.9.1 or later with cuDNN 9.15 or later.",
-        "pytorch/pytorch#166643", needs=("3d",),
+        "pytorch/pytorch#166643", needs=("3d", "old cuDNN"), wastes_memory=True,
     ),
     Bug(
         "cuDNN", (9, 10, 0), (9, 10, 2), "attention",
@@ -62,13 +70,13 @@ BUGS = (
         "cuDNN", (9, 18, 1), (9, 18, 2), "attention",
         "attention has no backward pass for a key length of 1",
         "Use another attention backend for such inputs.",
-        "cuDNN release notes",
+        "cuDNN release notes", needs=("length 1",),
     ),
     Bug(
         "cuDNN", (9, 19), (9, 25, 1), "attention",
         "attention with a query length of 1 is faulty on compute capability 10.x and 11.x",
         "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later.",
-        "aten/src/ATen/native/cudnn/MHA.cpp", needs=("blackwell",), spared=((9, 24, 1),),
+        "aten/src/ATen/native/cudnn/MHA.cpp", needs=("blackwell", "length 1"), spared=((9, 24, 1),),
     ),
     Bug(
         "torch", (2, 5, 0), (2, 5, 1), "attention",

@@ -42,17 +42,42 @@ TORCH_CUDA: dict[Version, tuple[Version, Version]] = {
     **dict.fromkeys([(2, 12), (2, 13), (2, 14)], ((12, 6), (13, 2))),
 }
 
-# Source: tensorflow.org/install/source, "Tested build configurations". A row holds from its release up to the next.
-TENSORFLOW_CUDA: dict[Version, Version] = {
-    (1, 0): (8, 0),
-    (1, 5): (9, 0),
-    (1, 13): (10, 0),
-    (2, 1): (10, 1),
-    (2, 4): (11, 0),
-    (2, 5): (11, 2),
-    (2, 12): (11, 8),
+# Frameworks that use the machine's CUDA and cuDNN. Release: (CUDA, cuDNN). A row holds up to the next, and None ends
+# what is known. Sources: "Tested build configurations" at tensorflow.org/install/source, and "Requirements" at
+# onnxruntime.ai/docs/execution-providers/CUDA-ExecutionProvider.html (the builds on PyPI).
+REQUIREMENTS: dict[str, dict[Version, tuple[Version, Version] | None]] = {
+    "tensorflow": {
+        (1, 0): ((8, 0), (5, 1)),
+        (1, 3): ((8, 0), (6,)),
+        (1, 5): ((9, 0), (7,)),
+        (1, 13): ((10, 0), (7, 4)),
+        (2, 1): ((10, 1), (7, 6)),
+        (2, 4): ((11, 0), (8, 0)),
+        (2, 5): ((11, 2), (8, 1)),
+        (2, 12): ((11, 8), (8, 6)),
+        (2, 14): ((11, 8), (8, 7)),
+        (2, 15): ((12, 2), (8, 9)),
+        (2, 16): ((12, 3), (8, 9)),
+        (2, 18): ((12, 5), (9, 3)),
+        (2, 19): None,
+    },
+    "onnxruntime": {
+        (1, 7): ((11, 0), (8, 0)),
+        (1, 9): ((11, 4), (8, 2)),
+        (1, 13): ((11, 6), (8, 2)),
+        (1, 15): ((11, 8), (8, 2)),
+        (1, 17): None,  # built for both CUDA 11 and 12
+        (1, 19): ((12,), (9,)),
+        (1, 20): None,
+    },
 }
-LAST_TENSORFLOW = (2, 14)
+
+
+def requirements(framework: str | None, version: Version | None) -> tuple[Version, Version] | None:
+    """The CUDA and the cuDNN that a release expects to find on the machine."""
+    rows = REQUIREMENTS.get(framework or "", {})
+    start = max((start for start in rows if version and len(version) > 1 and start <= version), default=None)
+    return rows[start] if start else None
 
 
 def minimum_driver(cuda: Version, windows: bool) -> str | None:
@@ -66,10 +91,8 @@ def cuda_range(framework: str | None, version: Version | None) -> tuple[Version,
         return None
     if framework == "pytorch":
         return TORCH_CUDA.get(version[:2])
-    if framework == "tensorflow" and (1, 0) <= version[:2] <= LAST_TENSORFLOW:
-        cuda = max(cuda for start, cuda in TENSORFLOW_CUDA.items() if start <= version)
-        return cuda, cuda
-    return None
+    needed = requirements(framework, version)
+    return needed and (needed[0], needed[0])
 
 
 def oldest_gpu_of_wheel(torch: Version, cuda: Version) -> tuple[int, int] | None:

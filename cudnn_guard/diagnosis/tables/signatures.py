@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG, WEAK
 from cudnn_guard.diagnosis.facts import Cause
 
 
@@ -80,6 +80,18 @@ SIGNATURES = (
         "Move the model and its input to the same device and type, with `.to(device, dtype)`.",
     ),
     Signature(
+        "usage_error", STRONG, ("no available kernel. aborting execution",),
+        "none of the attention backends that are enabled takes this input",
+        "Allow `SDPBackend.MATH` in `sdpa_kernel`, or cast to float16 or bfloat16. The warnings above the error say "
+        "why each backend refused.",
+    ),
+    Signature(
+        "usage_error", STRONG,
+        ("does not correspond to right-padded sequences",),
+        "cuDNN's RNNs take only sequences that are padded at the end",
+        'Pad with `padding="post"`, and leave out sequences that are all padding.',
+    ),
+    Signature(
         "usage_error", STRONG, ("when stream is capturing", "previous error during capture"),
         "the call is not allowed while a CUDA graph is being captured",
         "Run the model a few times before the capture, so that cuDNN has chosen its algorithms, and do not "
@@ -91,7 +103,7 @@ SIGNATURES = (
         "Use an index below the number of visible GPUs. They count from 0 whatever `CUDA_VISIBLE_DEVICES` says.",
     ),
     Signature(
-        "usage_error", FAIR, ("busy or unavailable",),
+        "usage_error", FAIR, ("are busy or unavailable",),
         "the GPU refused the process, as it does in exclusive mode when another one has it",
         "Stop the other process, or pick another GPU. `nvidia-smi -q -d COMPUTE` shows the mode.",
     ),
@@ -113,16 +125,15 @@ SIGNATURES = (
         "after it fails",
     ),
     Signature(
-        "bad_index", FAIR - 1, ("index out of range in self", "indexerror: target"),
+        "bad_index", WEAK, ("index out of range in self", "indexerror: target"),
         "the CPU reports an index out of range",
     ),
     # Memory and sizes.
     Signature(
         "out_of_memory", DECISIVE,
-        ("cuda out of memory", "cuda error: out of memory", "cuda driver error: out of memory",
+        ("cuda out of memory", "cuda error: out of memory", "cudamalloc failed: out of memory",
          "not enough memory for workspace", "cuda_error_out_of_memory", "cudaerrormemoryallocation",
-         "cuda ran out of memory", "err 2 != cuda_success", "(2) : out of memory", "(2 vs. 0) out of memory",
-         "cuda failure 2: out of memory", "failed with error out of memory", "oom when allocating tensor",
+         "cuda ran out of memory", "err 2 != cuda_success", "oom when allocating tensor",
          "resource_exhausted: out of memory", "outofmemoryerror: allocation on device",
          "cudnn_status_internal_error_device_allocation_failed"),
         "the GPU had no room for an allocation",
@@ -130,8 +141,13 @@ SIGNATURES = (
     Signature(
         "out_of_memory", STRONG,
         ("cudnn_status_alloc_failed", "failed to allocate memory for requested buffer",
-         "ran out of memory trying to allocate", "allocation on device"),
+         "ran out of memory trying to allocate", "would exceed allowed memory", "error: allocation on device"),
         "an allocation failed",
+    ),
+    Signature(
+        "out_of_memory", STRONG, ("defaultcpuallocator: can't allocate memory", "defaultcpuallocator: not enough memory"),
+        "the host's memory, not the GPU's, had no room for an allocation",
+        "Use a smaller batch or fewer data loader workers, or give the job more host memory.",
     ),
     Signature(
         "out_of_memory", FAIR, ("cudnn_status_internal_error_host_allocation_failed",),
@@ -155,8 +171,7 @@ SIGNATURES = (
     Signature(
         "arch_mismatch", DECISIVE,
         ("no kernel image is available", "cuda_error_no_binary_for_gpu", "cudaerrornokernelimagefordevice",
-         "is not compatible with the current pytorch installation", "no longer supports this gpu",
-         "cuda capability supported by this version of pytorch"),
+         "is not compatible with the current pytorch installation", "no longer supports this gpu"),
         "the build has no code that this GPU can run",
     ),
     Signature(
@@ -171,7 +186,8 @@ SIGNATURES = (
         "arch_mismatch", STRONG,
         ("invalid device function", "invalid value for --gpu-architecture", "unsupported gpu architecture",
          "cublas_status_arch_mismatch", "is not defined for option 'gpu-name'", "requires cuda_version >=",
-         "not built with cuda kernel binaries compatible", "minimum required cuda capability"),
+         "not built with cuda kernel binaries compatible", "minimum required cuda capability",
+         "cuda capability supported by this version of pytorch", "minimum cuda capability supported by this library"),
         "the code was compiled for other GPUs, or by a CUDA that does not know this one",
     ),
     # The driver.
@@ -225,7 +241,7 @@ SIGNATURES = (
     ),
     Signature(
         "library_conflict", STRONG,
-        ("cudnn_status_not_supported_incompatible_cudart", "cudnn lib mismatch", "unable to use cudnn",
+        ("cudnn_status_not_supported_incompatible_cudart", "cudnn lib mismatch",
          "compiled with different cuda versions", "installed cudnn version is", "incompatible cudnn version"),
         "the libraries were built for different versions of CUDA or cuDNN",
     ),
@@ -236,7 +252,7 @@ SIGNATURES = (
     Signature(
         "library_missing", STRONG,
         ("cudnn_status_sublibrary_loading_failed", "cudnn_status_not_supported_sublibrary_unavailable",
-         "runtime_prerequisite_missing", "dnn library is not found", "cannot dlopen some gpu libraries"),
+         "runtime_prerequisite_missing", "dnn library is not found", "could not find cudnn", "cannot dlopen some gpu libraries"),
         "cuDNN, a part of it or a library that it needs was not loaded",
     ),
     Signature(
@@ -254,6 +270,11 @@ SIGNATURES = (
         "cudnn_bug", DECISIVE, ("cudnn sdpa decode is disabled",),
         "this cuDNN has a known fault in attention with a query length of 1",
         "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later, or call `torch.backends.cuda.enable_cudnn_sdp(False)`.",
+    ),
+    Signature(
+        "cudnn_bug", STRONG,
+        ("detected cudnn out-of-bounds write", "results mismatch between different convolution algorithms"),
+        "XLA's own check caught one of cuDNN's algorithms misbehaving",
     ),
     Signature(
         "cudnn_bug", FAIR, ("cudnn produced non-finite values",),
