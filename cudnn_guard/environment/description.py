@@ -52,7 +52,8 @@ def rows(environment: Environment) -> list[Row]:
 def _cudnn(environment: Environment) -> str:
     loaded, built = environment.cudnn_loaded, environment.cudnn_built
     if loaded is None and built is None:
-        return "none found"
+        is_cpu_build = environment.framework_version and not environment.cuda_build
+        return "none" if is_cpu_build else "unknown"
     return f"{loaded or 'unknown version'} loaded, built against {built or 'an unknown version'}"
 
 

@@ -64,6 +64,7 @@ def _launch(device: torch.device) -> None:
     import torch
 
     if device.type == "cuda":
+        torch.cuda.init()  # gives the plainest reason where CUDA cannot start
         torch.cuda.set_device(device)  # a new thread starts on device 0, and must not make a context there
         torch.cuda.synchronize(device)  # before allocating, so that a full card cannot hide an earlier fault
     # Synchronising passes on a build with no code for this GPU; only a launch fails. Reading back waits for it.
