@@ -1,0 +1,42 @@
+"""The faults that ended a rank's earlier lives."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from pathlib import Path
+
+from cudnn_guard.reporting.files import write_atomically
+
+_KEPT = 20
+
+
+class FaultRecord:
+    """A small JSON file. It is written at once, which also tells the other ranks that this one has been here."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._earlier: list[tuple[str, int]] = []
+        self._own: list[tuple[str, int]] = []
+        with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+            self._earlier = [(item["fault"], item["steps"]) for item in json.loads(path.read_bytes())["faults"]]
+        self._save()
+
+    def add(self, fault: str, steps: int) -> list[str]:
+        """Record a fault, and return advice if it has come at this step before."""
+        if (fault, steps) not in self._own:
+            self._own = [*self._own[-_KEPT:], (fault, steps)]
+            with contextlib.suppress(OSError):  # writing the copy fails too, and says why
+                self._save()
+        if (fault, steps) not in self._earlier:
+            return []
+        return [
+            f"This is a repeating fault: it also came after {steps} steps before the last restart, so another restart "
+            "will not help.",
+            "Suspect that step's batch or code rather than the hardware: resume with CUDA_LAUNCH_BLOCKING=1 to find "
+            "the operation, check the batch's labels and indices, then mend or skip it.",
+        ]
+
+    def _save(self) -> None:
+        faults = [{"fault": fault, "steps": steps} for fault, steps in (self._earlier + self._own)[-_KEPT:]]
+        write_atomically(self._path, lambda file: file.write(json.dumps({"faults": faults}).encode()))

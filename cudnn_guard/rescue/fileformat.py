@@ -1,0 +1,58 @@
+"""One rescue file. docs/rescue.md describes the keys."""
+
+from __future__ import annotations
+
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cudnn_guard.recovery.randomness import RandomState
+from cudnn_guard.rescue import plain
+
+NAME = "cudnn_guard.rescue"
+VERSION = 1
+
+Contents = dict[str, Any]
+
+
+class Damaged(Exception):
+    """The file is not what was written."""
+
+
+def encode_random(state: RandomState) -> Any:
+    fields = {"cpu": state.cpu, "cuda": state.cuda, "python": state.python, "numpy": state.numpy}
+    return plain.encode(fields, lambda tensor: tensor)
+
+
+def decode_random(fields: object) -> RandomState:
+    return RandomState(**plain.decode(fields, lambda tensor: tensor))
+
+
+def read(path: Path) -> Contents:
+    contents: Contents = torch.load(path, map_location="cpu", weights_only=True)
+    return contents
+
+
+def verify(path: Path) -> None:
+    """Raise Damaged if the file cannot be trusted, and ValueError if a later release wrote it."""
+    try:
+        # torch.load does not look at the checksums. They are 0 if the program has turned them off.
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if entry.CRC:
+                    with archive.open(entry) as stream:
+                        while stream.read(1 << 24):
+                            pass
+        contents = torch.load(str(path), map_location="cpu", weights_only=True, mmap=True)
+        name, version = contents["format"], int(contents["version"])
+    except (PermissionError, MemoryError):  # this process's trouble: other ranks would judge the file differently
+        raise
+    except Exception as error:
+        raise Damaged(f"{type(error).__name__}: {error}".splitlines()[0]) from None
+    if name != NAME or version > VERSION:
+        raise ValueError(
+            f"{path} has the format {name!r}, version {version}, and this release reads {NAME!r} up to version "
+            f"{VERSION}. Upgrade cudnn-guard."
+        )

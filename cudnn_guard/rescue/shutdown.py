@@ -1,0 +1,110 @@
+"""Last writes: on SIGTERM, and when the interpreter exits."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import ctypes
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from cudnn_guard.reporting.log import log
+from cudnn_guard.rescue.copies import Copies
+
+_watched: weakref.WeakSet[Copies] = weakref.WeakSet()
+_wakeup: tuple[int, int, int] | None = None  # the pipe's two ends, and the descriptor that Python woke before
+_forking = threading.local()
+
+
+class _Handler:
+    def __init__(self, previous: Callable[[int, FrameType | None], Any] | int) -> None:
+        self.previous = previous
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        _on_sigterm()
+        if callable(self.previous):
+            self.previous(number, frame)
+
+
+def watch(copies: Copies) -> None:
+    """Have these copies written before the process ends. Only the main thread can take over SIGTERM."""
+    _watched.add(copies)
+    if os.name != "posix" or threading.current_thread() is not threading.main_thread():
+        return
+    previous = signal.getsignal(signal.SIGTERM)
+    if previous in (None, signal.SIG_IGN):  # a handler in C cannot be called from here
+        return
+    if not isinstance(previous, _Handler):
+        signal.signal(signal.SIGTERM, _Handler(previous))
+    global _wakeup
+    if _wakeup is None:
+        # Python runs handlers in the main thread, which may be blocked for good in a collective with a dead rank.
+        # But it writes to this descriptor at once.
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        _wakeup = reader, writer, signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        threading.Thread(target=_listen, args=(reader, _wakeup[2]), name="cudnn_guard SIGTERM", daemon=True).start()
+
+
+def _listen(reader: int, earlier_listener: int) -> None:
+    while numbers := os.read(reader, 64):
+        if earlier_listener != -1:
+            with contextlib.suppress(OSError):
+                os.write(earlier_listener, numbers)
+        if signal.SIGTERM in numbers:
+            _on_sigterm()
+
+
+def _on_sigterm() -> None:
+    try:
+        _write_all("WARNING", "SIGTERM: ")
+    finally:
+        handler = signal.getsignal(signal.SIGTERM)
+        if isinstance(handler, _Handler) and handler.previous == signal.SIG_DFL:
+            # `signal.signal` is for the main thread alone.
+            ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, None)
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _write_all(level: str = "INFO", prefix: str = "") -> None:
+    for copies in list(_watched):
+        if sentences := copies.flush_unwritten():
+            log(level, prefix + " ".join(sentences))
+
+
+def _before_fork() -> None:
+    # Until the child has let go of the pipe, a SIGTERM for it would look like one for the parent.
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    global _wakeup
+    for copies in _watched:
+        copies.never_free()
+    _watched.clear()
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, _Handler):
+        signal.signal(signal.SIGTERM, handler.previous)
+    if _wakeup is not None:
+        reader, writer, earlier = _wakeup
+        current = signal.set_wakeup_fd(-1)
+        with contextlib.suppress(OSError, ValueError):
+            signal.set_wakeup_fd(earlier if current == writer else current)
+        os.close(reader)
+        os.close(writer)
+        _wakeup = None
+    _after_fork()
+
+
+atexit.register(_write_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
