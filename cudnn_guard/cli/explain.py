@@ -16,13 +16,14 @@ from cudnn_guard.diagnosis.facts import Facts, Finding
 from cudnn_guard.diagnosis.reading import LogReader, diagnose_log
 from cudnn_guard.diagnosis.reading.incident import IncidentError, read_incident
 from cudnn_guard.diagnosis.versions import dotted
-from cudnn_guard.environment.redaction import redact
 
 FORMAT_VERSION = 1
 FOUND, NO_GPU_ERROR, BAD_INPUT = 0, 1, 2
 
 _CHUNK = 256 * 1024
 _COMPRESSED = {b"\x1f\x8b": "zcat", b"\xfd7zXZ\0": "xzcat", b"\x28\xb5\x2f\xfd": "zstdcat", b"BZh9": "bzcat"}
+_BINARY = (b"\x7fELF", b"MZ\x90\0", b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"\x89HDF")
+_NOT_TEXT = "it is binary, not text. Give the log itself, or copy the error as text"
 _NOTHING_FOUND = (
     "No GPU error was found in the text. Include the whole traceback and the lines above it; "
     "errors go to standard error, so capture them with `2>&1`."
@@ -44,10 +45,9 @@ def main(args: argparse.Namespace) -> int:
         facts, findings = _explain(_read(args.file))
     except (InputError, IncidentError) as error:
         name = "standard input" if args.file == "-" else printable(args.file)
-        print(redact(f"cudnn-guard explain: {name}: {error}."), file=sys.stderr)
+        print(f"cudnn-guard explain: {name}: {error}.", file=sys.stderr)
         return BAD_INPUT
-    setup = {name: printable(redact(value)) for name, value in _setup(facts) if value}
-    findings = [dataclasses.replace(f, evidence=redact(f.evidence), fix=redact(f.fix)) for f in findings]
+    setup = {name: printable(value) for name, value in _setup(facts) if value}
     if args.json:
         causes = [dataclasses.asdict(finding) for finding in findings]
         output = json.dumps({"format_version": FORMAT_VERSION, "setup": setup, "causes": causes}, indent=2)
@@ -71,6 +71,8 @@ def _read(file: str) -> str:
             for magic, command in _COMPRESSED.items():
                 if start.startswith(magic):
                     raise InputError(f"it is compressed. Run `{command} FILE | cudnn-guard explain -`")
+            if start.startswith(_BINARY):
+                raise InputError(_NOT_TEXT)
             while chunk:
                 reader.feed(chunk)
                 chunk = stream.read(_CHUNK)
@@ -78,19 +80,26 @@ def _read(file: str) -> str:
         raise InputError(f"cannot read it: {error.strerror or error}") from None
     text = reader.text()
     if not text.strip():
-        raise InputError("it is binary, not text" if b"\0\0\0\0" in start else "it is empty")
+        raise InputError(_NOT_TEXT if b"\0\0\0\0" in start else "it is empty")
     return text
 
 
 def _explain(text: str) -> tuple[Facts, list[Finding]]:
-    if incident := read_incident(text):
+    if incident := read_incident(text, _redact):
         return incident.facts, diagnose(incident.error, incident.facts)
     facts, findings = diagnose_log(text)
     # A log with stray bytes is still a log, so only a file that gave nothing is judged by its looks.
     sample = text[:_CHUNK]
     if not findings and sum(c < " " and c not in "\t\n\r\f\b\x1b" for c in sample) > len(sample) // 50:
-        raise InputError("it is binary, not text. If it is a screenshot, copy the error as text")
+        raise InputError(_NOT_TEXT)
     return facts, findings
+
+
+def _redact(value: str) -> str:
+    """Only an incident's values can be repeated as they are. Of a log, just numbers and known names are taken."""
+    from cudnn_guard.environment.redaction import redact  # slow to import, and most runs do not need it
+
+    return redact(value)
 
 
 def _setup(facts: Facts) -> Iterator[tuple[str, str | None]]:

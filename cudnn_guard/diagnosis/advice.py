@@ -43,6 +43,10 @@ def framework_name(case: Case) -> str:
     return _NAMES.get(case.framework, case.framework.capitalize())
 
 
+def release(case: Case) -> str:
+    return f"{framework_name(case)} {case.environment.framework_version}"
+
+
 def without_cudnn(case: Case) -> str:
     if case.framework == "pytorch" and case.kind == "attention":
         return "call `torch.backends.cuda.enable_cudnn_sdp(False)` (`cudnn.enabled = False` does not affect attention)"
@@ -52,7 +56,7 @@ def without_cudnn(case: Case) -> str:
 def reinstall(case: Case) -> str:
     if case.requirements:
         cuda, cudnn = map(dotted, case.requirements)
-        return f"install CUDA {cuda} and cuDNN {cudnn}, for which {framework_name(case)} {case.environment.framework_version} was built"
+        return f"install CUDA {cuda} and cuDNN {cudnn}, for which {release(case)} was built"
     return _REINSTALL.get(case.framework, f"install the CUDA and cuDNN that {framework_name(case)} was built with")
 
 
@@ -89,7 +93,8 @@ def suitable_build(case: Case, capability: Capability | None) -> str:
     update = f"Update the driver to {driver} or later. " if branch and branch < int(driver[:3]) else ""
     return (
         f"{update}Install a CUDA {dotted(cuda)} build of torch: `pip install --force-reinstall torch "
-        f"--index-url https://download.pytorch.org/whl/cu{cuda[0]}{cuda[1]}`, adding torchvision or torchaudio if you use them."
+        f"--index-url https://download.pytorch.org/whl/cu{cuda[0]}{cuda[1]}`, "
+        "adding torchvision or torchaudio if you use them."
     )
 
 

@@ -20,8 +20,6 @@ FAIR = 30
 STRONG = 60
 DECISIVE = 100  # the only weight that can make a cause certain
 
-SETUP_CAUSES: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
-
 _CUDA_ERROR_PREFIX = (
     r"cuda (?:runtime error ?\(\d+\) ?:|driver error:|failure \d+:|failed with error|error ?\(\d+\)[,:])"
     r"|== cudasuccess \(\d+ vs\. 0\)|\berror=\d+ :"
@@ -70,7 +68,7 @@ class Case:
 
     @property
     def family(self) -> str | None:
-        return self.symptom and self.symptom.family
+        return self.symptom.family if self.symptom else None
 
     @property
     def kind(self) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from cudnn_guard.diagnosis.tables.statuses import FATAL_CUDA_ERRORS, SETUP_CUDA_ERRORS
+from cudnn_guard.diagnosis.text import pattern
 
 _CUDA_ERROR = r"(?:CUDA (?:driver )?error|cuda runtime error \(\d+\) ?): "
 
@@ -63,10 +64,7 @@ _FORMS = {
     ),
 }
 # A form counts where a message can begin: on a new line, or after a wrapper's "prefix: ", a sentence or a [tag].
-_PATTERNS = {
-    kind: re.compile(r"(?:^|(?<=[:.\]] ))(?:" + "|".join(forms) + ")", re.IGNORECASE | re.MULTILINE)
-    for kind, forms in _FORMS.items()
-}
+_EXPRESSIONS = {kind: r"(?im)(?:^|(?<=[:.\]] ))(?:" + "|".join(forms) + ")" for kind, forms in _FORMS.items()}
 _TRACEBACK = re.compile(r"Traceback( of TorchScript[^\n(]*)? \(most recent call last\):")
 _EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception): ", re.MULTILINE)
 
@@ -74,7 +72,7 @@ _EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception): ", re.MULTILINE)
 def classify(text: str) -> str | None:
     """Return "cudnn", "memory", "size" or "device" for an exception's message, and None for any other error."""
     message = final_message(text)
-    return next((kind for kind, pattern in _PATTERNS.items() if pattern.search(message)), None)
+    return next((kind for kind, expression in _EXPRESSIONS.items() if pattern(expression).search(message)), None)
 
 
 def final_message(text: str) -> str:

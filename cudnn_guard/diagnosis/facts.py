@@ -67,6 +67,7 @@ class Environment:
     rank: int | None = None
     world_size: int | None = None
     unreadable: tuple[str, ...] = ()  # what could not be read, and why
+    driver_cuda: str | None = None  # the newest CUDA that the driver runs, where a report names it
     cuda_toolkit: str | None = None  # the CUDA installed on the machine, where a report names one
 
 

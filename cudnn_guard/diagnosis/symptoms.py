@@ -53,6 +53,7 @@ PRIORS: dict[str, dict[Cause, int]] = {
     "illegal_access": {
         "bad_index": 22, "cudnn_bug": 17, "size_limit": 13, "hardware": 10, "out_of_memory": 8, "unknown": 7,
     },
+    "assertion": {"bad_index": 20, "usage_error": 8},
     "launch_failure": {"hardware": 24, "bad_index": 17, "cudnn_bug": 14, "unknown": 10},
     "launch_limits": {"size_limit": 24, "usage_error": 14, "arch_mismatch": 10, "unknown": 8},
     "cuda_unknown": {"driver_mismatch": 22, "hardware": 21, "unknown": 12},
@@ -94,8 +95,11 @@ PHRASES = {
     "no valid execution plans": "attention_plan",
     "cudnn frontend error": "attention_plan",
     "failed to initialize cudnn frontend": "engine",
-    "mha_graph": "attention_run",
+    "expected mha_graph": "attention_run",
+    "mha_graph.execute": "attention_run",
+    "mha_graph->execute": "attention_run",
     "cudnn sdpa execution failed": "attention_run",
+    "device-side assert triggered": "assertion",
     "illegal memory access": "illegal_access",
     "cuda_error_illegal_address": "illegal_access",
     "misaligned address": "illegal_access",
@@ -108,6 +112,7 @@ PHRASES = {
     "failed to enqueue convolution": "execution",
     "hardware stack error": "launch_failure",
     "invalid program counter": "launch_failure",
+    "cudnn error: cudnn_status_success": "execution",  # old torch lost the status of a failed launch
     "cudnn launch failure": "execution",
     "failed to call thenrnn": "execution",
     "invalid configuration argument": "launch_limits",
@@ -133,6 +138,7 @@ PHRASES = {
     "cudnn failure": "other",
     "cudnn_fe failure": "other",
     "cuda error:": "other",
+    "cudnnexception: cudnn_backend": "plan_warning",
     "plan failed with a cudnnexception": "plan_warning",
 }
 LANDMARKS = (
@@ -145,22 +151,25 @@ LANDMARKS = (
 )
 
 # torch warns of a plan that failed and goes on to the next, so this status is not the error's.
-_PLAN_WARNING = r"(?<=plan failed with a cudnnexception).{0,200}?cudnn_status_\w+"
+_PLAN_WARNING = r"(?<=cudnnexception: cudnn_backend).{0,200}?cudnn_status_\w+"
 _WRONG = (
     r"\b(?:nans?|non-finite|garbage|black images?|(?:wrong|incorrect|inaccurate|corrupt\w*) (?:\w+ )?"
     r"(?:results?|outputs?|values|gradients?|grads|numbers)|(?:results?|outputs?|gradients?) (?:\w+ )?"
     r"(?:differs?|wrong|incorrect))\b"
 )
-_ABOUT_CUDNN = r"cudnn(?:\.enabled ?= ?false|_attention|_sdp| (?:is |v)?(?:disabled|off\b|attention|sdpa|backend|\d))|(?:with|without|disabling) cudnn"
+_ABOUT_CUDNN = (
+    r"cudnn(?:\.enabled ?= ?false|_attention|_sdp| (?:is |v)?(?:disabled|off\b|attention|sdpa|backend|\d))"
+    r"|(?:with|without|disabling) cudnn"
+)
 
 
 def find_status(text: str) -> str | None:
     """The first cuDNN status in a normalised text, without its prefix."""
     text = pattern(_PLAN_WARNING).sub("", text)
-    if match := pattern(r"cudnn_status_(?!success)([a-z_]{4,50})").search(searchable(text)):
-        known = [status for status in CUDNN_STATUSES.values() if match[1].startswith(status.lower())]
-        whole = first(text, rf"cudnn_status_({max(known, key=len, default='').lower()}[a-z_]{{0,40}})(?<!success)\b")
-        return whole.upper() if whole else max(known, key=len, default=None)
+    if match := pattern(r"cudnnstatus(?!success|t)([a-z]{4,50})").search(searchable(text)):
+        known = (status for status in CUDNN_STATUSES.values() if match[1].startswith(searchable(status.lower())))
+        if status := max(known, key=len, default=None):
+            return status
     numbered = r"cudnn_status_success \((\d{1,4}) vs|cudnn (?:failure|error|status)(?: code)?:? ?\(?(\d{1,4})\b(?!\.\d)"
     if match := pattern(numbered).search(text):
         code = int(match[1] or match[2])

@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 import re
 
-# Compiled on first use and kept: a short run needs few of the patterns, and `re`'s own cache is shared and small.
-pattern = functools.cache(re.compile)
+WORKS = r"(?:works?|worked|working|pass(?:es|ed)?|(?:runs?|ran|is|are|was|were) (?:fine|ok)|succeeds?)\b"
 
 # Colour codes, also as they look after a paste has lost or spelt out the escape character.
-_ESCAPES = r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[0-?]{0,30}[@-~]|(?:\\x1b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m(?!\])"
+_ESCAPES = (
+    r"\x1b\][^\x07\x1b\n]{0,200}(?:\x07|\x1b\\)|\x1b\[[0-?]{0,30}[@-~]"
+    r"|(?:\\x1b|\\033|\^\[|\ufffd)?\[[0-9;]{1,12}m(?!\])"
+)
 _INVISIBLE = r"[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b-\u200f\u202a-\u202e\u2066-\u2069\ufeff\ufffd]"
 _PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u00d7\uff1a\u2502", "''\"\"x:|", "`")
 
@@ -26,6 +28,8 @@ _DECORATION = "|".join(
         r"(?<!\S)>{1,3}(?!\S)|(?<!\d)\*\*|\*\*(?!\d)|\\n(?!v(?:idia|rtc|cuda|jit))",
     )
 )
+# Slurm's task number and syslog's header, which are told from the text only by their place.
+_LINE_PREFIX = r"(?m)^(?: {0,4}\d{1,4}|[a-z]{3} [ \d]\d \d\d:\d\d:\d\d \S{1,80} \S{1,80}): "
 # Stock sentences and harmless warnings, whose words would otherwise count as evidence.
 _BOILERPLATE = "|".join(
     (
@@ -40,17 +44,23 @@ _BOILERPLATE = "|".join(
 )
 
 
+@functools.cache
+def pattern(expression: str) -> re.Pattern[str]:
+    """Compile on first use and keep: a short run needs few of the patterns, and `re`'s cache is shared and small."""
+    return re.compile(expression)
+
+
 def first(text: str, *expressions: str) -> str | None:
     """What the first of the expressions that matches captures."""
     return next((match[1] for expression in expressions if (match := pattern(expression).search(text))), None)
 
 
 def searchable(text: str) -> str:
-    """Without spaces, a phrase is found even where a console has wrapped the line in the middle of a word."""
-    return text.replace(" ", "")
+    """Without spaces and underscores, a phrase is found in camel case too, and where a console has wrapped a word."""
+    return text.replace(" ", "").replace("_", "")
 
 
 def normalise(text: str) -> str:
     text = pattern(_INVISIBLE).sub("", pattern(_ESCAPES).sub("", text)).translate(_PUNCTUATION).lower()
-    text = pattern(_DECORATION).sub(" ", " ".join(text.split()))
+    text = pattern(_DECORATION).sub(" ", " ".join(pattern(_LINE_PREFIX).sub("", text).split()))
     return " ".join(pattern(_BOILERPLATE).sub("", " ".join(text.split())).split())

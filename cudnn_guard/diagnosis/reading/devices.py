@@ -13,21 +13,27 @@ LANDMARKS = ("geforce", "tesla", "quadro", "nvidia", "capability", "nvrm: xid", 
 
 _MOST_GPUS = 8
 # "3090" alone is a GPU only among words that make it one: it may as well be a step or a line number.
+_NUMBER = r"((?:10|16|[2-5]0)[5-9]0)"
 _BARE_MODEL = (
-    r"\b(?:(?:gpus?|cards?|geforce|nvidia)(?: is| model)?[ :=]{1,3}(?:an? )?|(?:on|with|using|have|use) (?:an?|my|two|four|\d) "
-    r"|\d ?[x*] ?)((?:10|16|[2-5]0)[5-9]0)(?:s|ti)?\b(?![.,]\d| ?(?:x|\*|p\b|[gm]i?b))|\b((?:10|16|[2-5]0)[5-9]0) ?(?:ti|super|gpu|card)\b"
+    r"\b(?:(?:gpus?|cards?|geforce|nvidia)(?: is| models?(?: and \w+)?)?[ :=]{1,3}(?:an? )?"
+    rf"|(?:on|with|using|have|use) (?:an?|my|two|four|\d) |\d ?[x*] ?){_NUMBER}s?\b(?![.,]\d| ?(?:x|\*|p\b|[gm]i?b))"
+    rf"|\b{_NUMBER} ?(?:ti|super|gpu|card)\b"
 )
-_CAPABILITY = r"(?:(?<!minimum )(?<!required )(?<!min )(?:compute|cuda)[ _]?capability(?: of| is)?[ :=(]{1,3}|, capability )(?:sm_)?(\d{1,2})(?:\.|, )?(\d)\b(?!\)? (?:or|and) (?:higher|later|above))"
-_SM = r"(?<!capabilities )(?<![\d,'] )(?<![\w'])sm_?(\d{1,2})(\d)\b(?!,? '?sm_)"
+_CAPABILITY = (
+    r"(?:(?<!minimum )(?<!required )(?<!min )(?:compute|cuda|gpu has)[ _]?capability(?: of| is)?[ :=(]{1,3}"
+    r"|, capability )(?:sm_)?(\d{1,2})(?:\.|, )?(\d)\b(?!\)? (?:or|and) (?:higher|later|above))"
+)
+_SM = r"(?<!capabilities )(?<!target )(?<![\d,'] )(?<![\w'])sm_?(\d{1,2})(\d)\b(?!,? '?sm_)"
 _AMOUNT = r"(?<![\d.,])(\d[\d.,]{0,14} ?(?:[kmg]i?b|bytes))"
 _UNITS = {"b": 1, "k": 2**10, "m": 2**20, "g": 2**30}
 
 
 def read_gpus(text: str) -> tuple[Gpu, ...]:
-    gpus = _models(text)
-    return tuple(
-        replace(gpu, **memory) for gpu in gpus or [Gpu()] for memory in _memory(text) or [{}] if gpus or memory
-    )
+    """A text does not say which memory figures are whose, so each model is paired with each."""
+    models, memories = _models(text), _memory(text)
+    if not models or not memories:
+        return tuple(models or memories)
+    return tuple(replace(memory, name=gpu.name, capability=gpu.capability) for gpu in models for memory in memories)
 
 
 def read_xids(text: str) -> tuple[int, ...]:
@@ -36,6 +42,7 @@ def read_xids(text: str) -> tuple[int, ...]:
 
 
 def _models(text: str) -> list[Gpu]:
+    text = pattern(r"([gr]tx \d{3})\.\.\.").sub(r"\g<1>0", text)  # `nvidia-smi` cuts long names short
     names = [match[1] for match in pattern(MODEL_PATTERN).finditer(text)]
     for match in pattern(_BARE_MODEL).finditer(text):
         number = match[1] or match[2]
@@ -55,27 +62,20 @@ def _models(text: str) -> list[Gpu]:
     return [Gpu(name, capability=key) for key, name in models.items() if key][: _MOST_GPUS if listed else 1]
 
 
-def _memory(text: str) -> list[dict[str, int | None]]:
+def _memory(text: str) -> list[Gpu]:
     """From the best source there is: torch's own message, XLA's, TensorFlow's start-up, `nvidia-smi`, or prose."""
     if total := _size(text, rf"total capac\w+ of {_AMOUNT}", rf"{_AMOUNT} total capacity"):
+        free = _size(text, rf"of which {_AMOUNT} is free", rf"; {_AMOUNT} free")
         live = _size(text, rf"{_AMOUNT} (?:is allocated by pytorch|already allocated)")
         unused = _size(text, rf"{_AMOUNT} (?:is reserved by pytorch but|cached\))")
-        reserved = _size(text, rf"{_AMOUNT} reserved in total")
+        reserved = _size(text, rf"{_AMOUNT} reserved in total") if live is None or unused is None else live + unused
+        return [Gpu(memory_total=total, memory_free=free, memory_allocated=live, memory_reserved=reserved)]
+    if total := _size(text, rf"bytes free, {_AMOUNT} total", rf"total ?memory: {_AMOUNT}(?= free ?memory)"):
+        free = _size(text, rf"memory usage: {_AMOUNT} free", rf"free ?memory: {_AMOUNT}")
+        return [Gpu(memory_total=total, memory_free=free)]
+    if rows := pattern(r"\b(\d{1,6}) ?mib ?/ ?(\d{3,6}) ?mib").findall(text)[:_MOST_GPUS]:
         return [
-            {
-                "memory_total": total,
-                "memory_free": _size(text, rf"of which {_AMOUNT} is free", rf"; {_AMOUNT} free"),
-                "memory_allocated": live,
-                "memory_reserved": reserved if live is None or unused is None else live + unused,
-            }
-        ]
-    if total := _size(text, rf"bytes free, {_AMOUNT} total"):
-        return [{"memory_total": total, "memory_free": _size(text, rf"memory usage: {_AMOUNT} free")}]
-    if total := _size(text, rf"total ?memory: {_AMOUNT}(?= free ?memory)"):
-        return [{"memory_total": total, "memory_free": _size(text, rf"free ?memory: {_AMOUNT}")}]
-    if rows := pattern(r"\b(\d{1,6}) ?mib / (\d{3,6}) ?mib").findall(text)[:_MOST_GPUS]:
-        return [
-            {"memory_total": int(size) << 20, "memory_free": max(0, int(size) - int(used)) << 20} for used, size in rows
+            Gpu(memory_total=int(size) << 20, memory_free=max(0, int(size) - int(used)) << 20) for used, size in rows
         ]
     size = r"\b(\d{1,3} ?g)i?b?\b"
     total = _size(
@@ -83,7 +83,7 @@ def _memory(text: str) -> list[dict[str, int | None]]:
         rf"{size}(?: of)? (?:vram|gpu|card|video)",
         rf"(?:gpu|card|vram|\d0[5-9]0(?: ?ti)?)(?: has| with|:)? \(?{size}",
     )
-    return [{"memory_total": total}] if total else []
+    return [Gpu(memory_total=total)] if total else []
 
 
 def _size(text: str, *expressions: str) -> int | None:

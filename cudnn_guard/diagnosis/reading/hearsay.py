@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Iterable, Iterator
+
+from cudnn_guard.diagnosis.reading.context import follows, precedes
 from cudnn_guard.diagnosis.tables.gpus import MODEL_PATTERN
-from cudnn_guard.diagnosis.text import pattern
+from cudnn_guard.diagnosis.text import WORKS, pattern
 
-_NAME = (
-    r"(?:(?:py)?torch(?:vision|audio)?|cuda ?toolkit|pytorch-cuda|cuda|(?:lib|nvidia-)?cudnn(?:-cu\d\d)?|tensorflow"
-    r"(?:-gpu)?|tf|jax(?:lib)?|onnxruntime(?:-gpu)?|ctranslate2|python|driver|cu(?=\d))"
+_VERSION = (
+    r"(?<![a-z])(?:py|lib|nvidia-)?(torch(?:vision|audio)?|cuda|cudnn|tensorflow|tf|jax(?:lib)?|onnxruntime|ctranslate2"
+    r"|python|driver|cu(?=\d))(?: ?toolkit|-gpu|-cuda|-cu\d\d)?(?: version)?(?: to| of)?[ =<>~:-]{0,4}v?\d[\w.+*]{0,30}"
 )
-_NUMBER = r"v?\d[\w.+*]{0,30}"
-_GLUE = r"(?:the|a|an|your|my|it|this|to|with|and|or|for|of|nvidia|version|build|wheel|release|later|newer|at least)\b"
-_ITEM = rf"{_NAME}(?: version)?(?: to| of)?[ =<>~:-]{{0,4}}{_NUMBER}"
-# A run of versions, as in "torch 1.10 with CUDA 11.3". It ends at the first word that is about something else.
-_VERSIONS = rf"(?:{_GLUE} |--?[\w-]{{1,20}} ){{0,4}}['\"]?{_ITEM}(?:[ ,+/&('\")]{{1,3}}(?:{_GLUE} |torch\w+ ){{0,3}}{_ITEM}){{0,6}}"
-_INDEX = r"(?: (?:--?[\w-]{1,20} )?https?://\S{1,200})?"
-
-_INSTALL = r"(?:(?:pip3?|conda|mamba) )?(?:re)?install"
-_WORKS = (
-    r"(?:works?|worked|working|passes|passed|runs? fine|ran fine|(?:is|was|are|were) (?:fine|ok)|succeeds|no problems?)"
+# What may stand between a cue and a version, or between two versions of one set-up.
+_LINK = (
+    r"(?:[ ,:+/&('\")]|\b(?:the|an?|your|it|to|with|and|or|for|of|nvidia|version|build|wheel|later|newer|at least"
+    r"|pip3?|conda|install|torchvision|torchaudio)\b|--?[a-z][a-z-]*\b|https?://\S*/){0,12}"
 )
+_SAID_TO_WORK = rf"(?<!not )(?<!n't )(?<!never )\b{WORKS}(?: fine| well| ok| for me| again){{0,2}} (?:with|on|in|using)"
 _ADVICE = (
-    r"\b(?:try(?: using| installing| with| running)?|(?:you|please|instead|better|(?:need|have|has|had) to)(?: \w+){0,2}? "
-    rf"(?:use|need|{_INSTALL})|recommends?|recommended|suggests?|suggested|requires?|required|needs|supports|tested (?:with|on)"
-    r"|(?:up|down)grade|update|switch|downgrad(?:ed|ing)|(?:go|going|went|roll|rolled|rolling) back|revert(?:ed|ing)?"
-    r"|(?:fixed|solved|resolved|cured)(?: it| this)? (?:in|with|by \w+ing)|how about|what about"
-    rf"|(?<!not )(?<!n't )(?<!never ){_WORKS}(?: fine| well| ok| for me| again){{0,2}} (?:with|on|in|under|using)"
-    r"|(?:upgrad|updat|mov|switch)(?:ed|ing) from|(?<!\bi )(?<!\bwe )(?<!\bto )(?<!\balso )(?<!\band )use|(?<=[a-z][.:?!] )install)"
-    rf":? (?:{_INSTALL} )?{_VERSIONS}{_INDEX}"
+    r"\b(?:try(?: \w+ing)?|(?:you|please|instead|better|(?:need|have|has|had) to)(?: \w+){0,2} (?:use|need|install)"
+    r"|recommend\w*|suggest\w*|requires?|required|needs|(?<!driver )supports|tested (?:with|on)|(?:how|what) about"
+    r"|upgrade|update|switch|downgrad\w+|(?:go|going|went|roll\w*) back|revert\w*|are you (?:using|on)"
+    r"|(?:fixed|solved|resolved|cured)(?: it| this)? (?:in|with|by \w+ing)|(?:upgrad|updat|mov|switch)(?:ed|ing) from"
+    rf"|(?<!\bi )(?<!\bwe )(?<!\bto )(?<!\balso )(?<!\band )use|(?<=[a-z][.:?!] )install)|{_SAID_TO_WORK}"
 )
-_RELEASE = r"(?:torch|tensorflow|jax|onnxruntime)(?:-gpu)?(?: version)?[ =:]{0,3}v?\d"
-_COMMAND = r"(?<!with )(?<!using )(?<!via )(?<!by )(?<!ran )\b(?:pip3?|conda|mamba) install(?: (?:-\S*|\S*(?:torch|tensorflow|jax|onnx|nvidia|cud|://)\S*))+"
+_COMMAND = r"(?<!with )(?<!using )(?<!via )(?<!by )(?<!ran )\b(?:pip3?|conda|mamba) install"
+# "Works on the CPU" after a version is the start of another line, not something said of that version.
 _CURE = (
-    rf"\b(?:{_VERSIONS})(?=,?(?: it| this| which| everything)? (?:(?:fixe[sd]|solve[sd]|cure[sd]|resolve[sd])\b|should "
-    rf"|{_WORKS}(?! (?:\w+ )?(?:on|in|with|for|until|when|if|without|at|after)\b)|works for me|before\b))"
+    r",?(?: it| this| which| everything)? (?:(?:fix|solv|cur|resolv)e[sd]\b|should |before\b"
+    r"|works for me(?! with| on| in)"
+    rf"|{WORKS}(?! (?:\w+ )?(?:on|in|with|for|until|when|if|without|at|after)\b))"
 )
 _OTHER_GPU = (
-    rf"\b(?:(?<!not )(?<!n't ){_WORKS}(?: fine| well| ok)?|so does|fine|but not|unlike) (?:(?:on|with|a|an|my|the|our|other|older"
-    rf"|old|nvidia|geforce|tesla) ){{1,4}}(?:{MODEL_PATTERN}|\d0[5-9]0(?: ?ti)?\b)|{MODEL_PATTERN}(?= {_WORKS}(?! \w+ \d))"
+    rf"(?:{_SAID_TO_WORK}|\b(?:so does|(?:fine|ok) on|but not(?: on)?|unlike|such as|are you using|try(?: on)?))"
+    r"(?: (?:an?|my|the|our|other|older|old|nvidia|geforce|tesla))* "
 )
 # "This is not a CUDA out of memory error", "if you see no kernel image is available".
 _SUPPOSED_ERROR = (
@@ -49,13 +47,31 @@ _SUPPOSED_ERROR = (
 
 def without_other_setups(text: str) -> str:
     """Drop the versions and GPUs that are suggested, required or said to work."""
-    # The first command may be how the reporter installed; one that follows a version is somebody's remedy.
-    if known := pattern(_RELEASE).search(text):
-        text = text[: known.end()] + pattern(_COMMAND).sub(";", text[known.end() :])
-    for expression in (_ADVICE, _CURE, _OTHER_GPU):
-        text = pattern(expression).sub(";", text)
-    return text
+    text = _without(text, _other_versions(text))
+    gpus = (match for expression in (MODEL_PATTERN, r"\b\d0[5-9]0\b") for match in pattern(expression).finditer(text))
+    return _without(text, (gpu for gpu in gpus if follows(gpu, _OTHER_GPU) or precedes(gpu, _CURE)))
 
 
 def without_supposed_errors(text: str) -> str:
     return pattern(_SUPPOSED_ERROR).sub(";", text)
+
+
+def _other_versions(text: str) -> Iterator[re.Match[str]]:
+    suggested: set[str] = set()  # the names in the current run, as in "try torch 1.10 with CUDA 11.3"
+    end = 0
+    for match in pattern(_VERSION).finditer(text):
+        if match[1] in suggested or not pattern(_LINK).fullmatch(text, end, match.start()):
+            suggested.clear()
+        # A command before any version is how the reporter installed. A later one is somebody's remedy.
+        if suggested or follows(match, f"(?:{_ADVICE}){_LINK}") or (end and follows(match, _COMMAND + _LINK)):
+            suggested.add(match[1])
+        if suggested or precedes(match, _CURE):
+            yield match
+        end = match.end()
+
+
+def _without(text: str, matches: Iterable[re.Match[str]]) -> str:
+    characters = list(text)
+    for match in matches:
+        characters[match.start() : match.end()] = ";" * len(match[0])
+    return "".join(characters)

@@ -6,6 +6,7 @@ import dataclasses
 import json
 import types
 import typing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,8 +28,11 @@ class IncidentReport:
     facts: Facts
 
 
-def read_incident(text: str) -> IncidentReport | None:
-    """Return None if the text is not an incident report. It may be pasted between Markdown's fences."""
+def read_incident(text: str, clean: Callable[[str], str]) -> IncidentReport | None:
+    """Return None if the text is not an incident report. It may be pasted between Markdown's fences.
+
+    `clean` is applied to the strings among the facts, which a diagnosis may repeat.
+    """
     opening = pattern(r'\s*(?:```\w*\s*)?(?:\[\s*)?(?=\{\s*")').match(text)
     if opening is None or not pattern(rf'"format"\s*:\s*"{FORMAT}"').search(text):
         return None
@@ -44,7 +48,15 @@ def read_incident(text: str) -> IncidentReport | None:
             f"the incident report has format version {version}, and this cudnn-guard reads up to {NEWEST_VERSION}. "
             "Upgrade it with `pip install --upgrade cudnn-guard`"
         )
-    return IncidentReport(_field(report, "error", str), _field(report, "facts", Facts))
+    return IncidentReport(_field(report, "error", str), _convert(_cleaned(report.get("facts"), clean), Facts, "facts"))
+
+
+def _cleaned(value: object, clean: Callable[[str], str]) -> object:
+    if isinstance(value, dict):
+        return {key: _cleaned(item, clean) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_cleaned(item, clean) for item in value]
+    return clean(value) if isinstance(value, str) else value
 
 
 def _field(record: dict[str, Any], name: str, kind: Any, path: str = "") -> Any:

@@ -24,7 +24,7 @@ _DTYPES = {
 _ERROR = r"cudnn_status_(?!success)|unable to find an? |cuda error|cudnn (?:frontend )?error"
 
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10}k?)\b(?!\.\d)"
-_OF = r"(?: of| is| to| was| over| above| exceeds| than| about| around| larger| greater| more| longer){0,3}['\"]?[ :=>]{1,4}"
+_OF = r"(?: (?:of|is|to|was|over|above|exceeds|than|about|around|larger|greater|more|longer)){0,3}['\"]?[ :=>]{1,4}"
 _LIST = r"\d{1,10}(?:(?:, ?| ?[x*] ?)\d{1,10}){1,5}"
 # A list of numbers is a shape if words say so. CUDA's block numbers, strides and versions look the same.
 _SHAPE = (
@@ -39,7 +39,9 @@ def read_operation(text: str) -> Operation:
     kind = _kind(text)
     shapes = _shapes(text)
     what = r"targets?(?:[ _]| of )len(?:gths?)?" if kind == "ctc" else r"(?:seq(?:uence)?s?(?:[ _]| of )?len(?:gths?)?)"
-    length = _count(first(text, what + _OF + _COUNT, _COUNT + " time[ -]?steps"))
+    length = _count(
+        first(text, what + _OF + _COUNT, _COUNT + " time[ -]?steps", f"(?:sequences? of|length){_OF}{_COUNT}")
+    )
     return Operation(
         kind=kind,
         shapes=shapes,

@@ -53,8 +53,8 @@ _TRIPLE = r"(\(\d{1,2}, \d{1,2}, \d{1,3}\)|\d[\d.]{2,9}\d)"
 _DRIVER = r"([3-9]\d\d(?:\.\d{1,3}){0,2})\b"
 # What `nvidia-smi` calls the CUDA version is the newest that the driver can run, not one that is installed.
 _DRIVERS_CUDA = (
-    rf"(?<=driver version: )([\d.]+) cuda version: [\d.]+|(?:nvidia-smi|driver) (?:\w+ ){{1,3}}cuda{_IS}[\d.]+"
-    r"|cuda driver version[ :=is]{1,4}\d{1,2}\.\d"
+    r"(driver version: [\d.]+ |(?:nvidia-smi|driver):? (?:says|shows|reports|supports|for)(?: up to)? )"
+    rf"cuda{_IS}{_CUDA}"
 )
 _VARIABLES = (
     r"\b(cudnn_errata_json_file|cudnn_lib_config|cuda_force_ptx_jit|cudnn_conv_wscap_dbg)=['\"]?([\w./-]{1,40})"
@@ -62,6 +62,7 @@ _VARIABLES = (
 
 
 def read_software(text: str) -> Environment:
+    drivers_cuda = pattern(_DRIVERS_CUDA).search(text)
     text = pattern(_DRIVERS_CUDA).sub(r"\1", text)
     framework = _framework(text)
     version = _version(text, framework or "pytorch")
@@ -80,6 +81,7 @@ def read_software(text: str) -> Environment:
         cudnn_built=cudnn_built,
         cudnn_loaded=cudnn_loaded,
         driver=first(text, rf"driver version:? {_DRIVER}", rf"(?:drivers?|nvidia-smi){_IS}r?{_DRIVER}"),
+        driver_cuda=drivers_cuda[2] if drivers_cuda else None,
         variables={name.upper(): value for name, value in pattern(_VARIABLES).findall(text)},
     )
 
@@ -138,7 +140,7 @@ def _cudnn(text: str) -> tuple[str | None, str | None]:
         rf"(?:nvidia-cudnn-cu\d\d|cudnn\.version\(\)){_IS}{_CUDNN}",
         rf"(?<![\w/.-])(?<!cuda/)cudnn{_IS}{_CUDNN}(?!: cudnn)",
         rf"cuda/cudnn{_IS}[\d.]+ ?[/,] ?v?{_CUDNN}",
-        rf"_cudnn(\d\.\d+(?:\.\d+)?)_",
+        r"_cudnn(\d\.\d+(?:\.\d+)?)_",
     )
     versions = [parse_cudnn(found and found.strip("(").replace(", ", ".")) for found in (built, loaded)]
     built, loaded = (dotted(version) if version else None for version in versions)

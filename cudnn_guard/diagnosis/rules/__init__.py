@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from cudnn_guard.diagnosis.case import DECISIVE, FAIR, Case, Clue
+from cudnn_guard.diagnosis.case import DECISIVE, FAIR, STRONG, Case, Clue
 from cudnn_guard.diagnosis.rules import (
     architecture,
     bugs,
@@ -22,7 +22,7 @@ from cudnn_guard.diagnosis.rules import (
 from cudnn_guard.diagnosis.tables.statuses import HARDWARE_XIDS
 
 _MACHINE_RULES = (architecture, driver, libraries, variables, hardware, bugs)
-_FAILURE_RULES = (priors, sizes, experiments, circumstances)
+_FAILURE_RULES = (sizes, experiments, circumstances)
 
 
 def shows_gpu_error(case: Case, xids: Iterable[int]) -> bool:
@@ -38,6 +38,8 @@ def machine_clues(case: Case) -> Iterator[Clue]:
 def failure_clues(case: Case) -> list[Clue]:
     clues = list(messages.clues(case))
     named = {clue.cause for clue in clues if clue.weight >= DECISIVE}
+    if case.family != "other" or not any(clue.weight >= STRONG for clue in clues):
+        clues += priors.clues(case)
     clues += memory.clues(case, named)
     clues += (clue for rule in _FAILURE_RULES for clue in rule.clues(case))
     # A flaw of the machine need not be this error's cause: it must not outvote a message that names another.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cudnn_guard.diagnosis.advice import framework_name, suitable_build
+from cudnn_guard.diagnosis.advice import release, suitable_build
 from cudnn_guard.diagnosis.case import DECISIVE, FAIR, SLIGHT, STRONG, WEAK, Case, Clue
 from cudnn_guard.diagnosis.tables import gpus
 from cudnn_guard.diagnosis.tables.bugs import CUDNN_OLDEST_GPU, GPU_OLDEST_CUDNN
@@ -62,7 +62,7 @@ def _build(case: Case, capability: Capability, card: str) -> Clue | None:
     oldest, newest = case.cuda_bounds
     build = f"CUDA {dotted(newest)}"
     if not case.cuda:
-        build = f"{framework_name(case)} {case.environment.framework_version} was built with {build} at most"
+        build = f"{release(case)} was built with {build} at most"
     first = gpus.first_cuda(capability)
     if first and older(newest, first):
         evidence = f"The {card} needs CUDA {dotted(first)} or later, but {'this is ' if case.cuda else ''}{build}."

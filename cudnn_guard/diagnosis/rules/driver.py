@@ -15,9 +15,14 @@ def clues(case: Case) -> Iterator[Clue]:
     if case.facts.device_healthy:
         yield Clue("driver_mismatch", -FAIR)
         return
-    if level := first(case.text, r"too old \(found version (\d{4,5})\)"):
-        cuda_level = f"{int(level) // 1000}.{int(level) % 1000 // 10}"
-        yield Clue("driver_mismatch", WEAK, f"This driver runs CUDA up to {cuda_level}.")
+    if found := first(case.text, r"too old \(found version (\d{4,5})\)"):
+        yield Clue(
+            "driver_mismatch", WEAK, f"This driver runs CUDA up to {int(found) // 1000}.{int(found) % 1000 // 10}."
+        )
+    level = parse(case.environment.driver_cuda)
+    if case.driver is None and level and case.cuda and older(level, case.cuda if case.cuda < (11,) else case.cuda[:1]):
+        evidence = f"The build is for CUDA {dotted(case.cuda)}, and the driver runs CUDA up to {dotted(level)}."
+        yield Clue("driver_mismatch", STRONG, evidence)
     if case.driver is None or case.cuda_bounds is None:
         return
     cuda = case.cuda_bounds[0]

@@ -19,7 +19,8 @@ def clues(case: Case) -> Iterator[Clue]:
         yield Clue("out_of_memory", STRONG - WEAK, "The call passed once cached memory had been released.")
     elif facts.cured_by == "split_batch":
         evidence = "It works with a smaller batch or input."
-        limit = case.family in ("not_supported", "launch_limits", "illegal_access")
+        # In a report, "not supported" with no size over a limit has mostly turned out to be memory.
+        limit = case.family in ("launch_limits", "illegal_access") or (case.live and case.family == "not_supported")
         yield Clue("out_of_memory", WEAK if limit else FAIR, evidence)
         yield Clue("size_limit", WEAK, evidence)
     elif facts.cured_by == "disable_cudnn":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cudnn_guard.diagnosis.advice import framework_name, general_fix, reinstall
+from cudnn_guard.diagnosis.advice import general_fix, reinstall, release
 from cudnn_guard.diagnosis.case import FAIR, SLIGHT, STRONG, WEAK, Case, Clue
 from cudnn_guard.diagnosis.text import pattern
 from cudnn_guard.diagnosis.versions import dotted, older, parse, parse_cudnn
@@ -41,14 +41,13 @@ def _against_requirements(case: Case) -> Iterator[Clue]:
             yield Clue("library_conflict", SLIGHT, evidence)
         return
     cuda, cudnn = case.requirements
-    release = f"{framework_name(case)} {case.environment.framework_version}"
     part = 2 if cuda < (11,) else 1  # from CUDA 11 on, the minor versions share their libraries' names
     fix = f"To match the build, {reinstall(case)}."
     if toolkit and toolkit[:part] != cuda[: min(part, len(toolkit))]:
-        evidence = f"{release} was built for CUDA {dotted(cuda)}, but {dotted(toolkit)} is installed."
+        evidence = f"{release(case)} was built for CUDA {dotted(cuda)}, but {dotted(toolkit)} is installed."
         yield Clue("library_conflict", FAIR, evidence, fix)
     if case.cudnn and (case.cudnn[0] != cudnn[0] or older(case.cudnn, cudnn)):
-        evidence = f"{release} was built for cuDNN {dotted(cudnn)}, but {dotted(case.cudnn)} is installed."
+        evidence = f"{release(case)} was built for cuDNN {dotted(cudnn)}, but {dotted(case.cudnn)} is installed."
         yield Clue("library_conflict", FAIR, evidence, fix)
 
 

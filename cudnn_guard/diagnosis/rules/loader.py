@@ -10,7 +10,7 @@ from cudnn_guard.diagnosis.text import pattern
 
 _LIBRARY = (
     r"((?:lib)?(?:cudnn|cublas|cudart|cuda|nvcuda|cufft|curand|cusolver|cusparse|nvrtc|nvjitlink|zlibwapi)"
-    r"[\w-]{0,40}\.(?:so(?:\.\d{1,3}){0,3}|dll))"
+    r"(?:lt|32|64|[_-](?:[a-z]{2,12}|[0-9a-f]{8}|\d{1,3})){0,6}\.(?:so(?:\.\d{1,3}){0,3}|dll))"
 )
 _NOT_FOUND = (
     _LIBRARY + r"'?:? (?:cannot open shared object|(?:is |was )?(?:not found|missing)|no such file)",
@@ -46,9 +46,11 @@ def clues(case: Case) -> Iterator[Clue]:
     text = pattern(r"(?:cannot|could not) load symbol \w+").sub("", case.text)
     if case.framework == "pytorch" and case.environment.framework:  # TensorFlow's complaints, as TensorBoard loads it
         text = pattern(r"could not load dynamic library '.{0,400}?(?:no such file|not found)").sub("", text)
-    if any(pattern(expression).search(text) for expression in _WRONG_SYMBOL):
+    # Windows' code 127 means that the library was found and the function was not.
+    no_function = case.matches(r"load symbol cu\w+\. error code 127")
+    if no_function or any(pattern(expression).search(text) for expression in _WRONG_SYMBOL):
         evidence = "A CUDA or cuDNN library lacks a symbol that another expects, so they are of different versions."
-        yield Clue("library_conflict", DECISIVE, evidence)
+        yield Clue("library_conflict", STRONG if no_function else DECISIVE, evidence)
     elif names := [match[1] for expression in _NOT_FOUND for match in pattern(expression).finditer(text)]:
         yield from _not_found(case, names)
     elif case.matches(r"(?:cannot|could not) load symbol cu"):
@@ -71,7 +73,7 @@ def _not_found(case: Case, names: list[str]) -> Iterator[Clue]:
         fix = "Enlarge Windows' paging file, or start fewer data loader workers: each one loads these libraries."
         yield Clue("out_of_memory", DECISIVE, f"Windows had too little virtual memory to load {name}.", fix)
         return
-    # torch goes on without NVRTC after a warning, and TensorFlow without any of them, so a later error may be unrelated.
+    # torch goes on without NVRTC after a warning, and TensorFlow without any, so a later error may be unrelated.
     survivable = case.has("applied workaround for cudnn issue", "dlerror")
     weight = FAIR if survivable and "cudnn" not in name and case.symptom else STRONG + FAIR
     yield Clue("library_missing", weight, f"{name} could not be loaded.", _fix(case, name))

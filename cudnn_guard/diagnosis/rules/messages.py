@@ -11,13 +11,13 @@ from cudnn_guard.diagnosis.symptoms import find_status, quote
 from cudnn_guard.diagnosis.tables.signatures import SIGNATURES, Signature
 from cudnn_guard.diagnosis.text import searchable
 
-_LATER_ERRORS = ("cudnnerror:cudnn_status_", "cudaerror:", "unabletofind")
+_LATER_ERRORS = ("cudnnerror:cudnnstatus", "cudaerror:", "unabletofind")
 
 
 def clues(case: Case) -> Iterator[Clue]:
     yield from loader.clues(case)
-    status = find_status(case.text)
-    text = f"{case.message}cudnn_status_{status.lower()}" if status else case.message  # it may be only a number
+    status = find_status(case.text) or ""
+    text = case.message + searchable(f"cudnn_status_{status}".lower())  # a status may be there only as a number
     seen: set[Cause] = set()
     for signature in SIGNATURES:
         phrase = next((phrase for phrase in signature.phrases if searchable(phrase) in text), None)

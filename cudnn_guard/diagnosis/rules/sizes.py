@@ -19,7 +19,10 @@ _SIZE_IN_WORDS = (
 
 
 def clues(case: Case) -> Iterator[Clue]:
-    if case.symptom is None or case.facts.device_healthy is False and case.family != "illegal_access":
+    if case.symptom is None or (case.facts.device_healthy is False and case.family != "illegal_access"):
+        return
+    if case.family in ("not_supported", "bad_param") and any(0 in shape for shape in case.facts.operation.shapes[:1]):
+        yield Clue("usage_error", FAIR, "The input is empty: one of its dimensions is 0.", "Skip the layer for it.")
         return
     # Recent versions of cuDNN take many such sizes, so a size weighs most with the errors that a limit gives.
     typical = case.family in ("not_supported", "attention_run", "illegal_access", "launch_limits", "bad_param")
@@ -56,7 +59,7 @@ def _exceeded(case: Case) -> tuple[str, str] | None:
         if shape and shape[0] > MAX_GRID:
             return (
                 f"The input's first dimension is {shape[0]:,}, and some kernels take at most {MAX_GRID:,}.",
-                f"Call the layer on pieces of at most {MAX_GRID:,} rows, as from `x.split(32768)`, and join the results."
+                f"Call the layer on pieces of at most {MAX_GRID:,} rows, as from `x.split(32768)`, and join them."
                 + ("" if case.kind == "attention" else f" {otherwise}"),
             )
         if case.kind == "rnn" and not length and max(shape, default=0) > MAX_GRID:

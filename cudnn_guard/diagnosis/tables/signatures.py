@@ -103,6 +103,11 @@ SIGNATURES = (
         "Use an index below the number of visible GPUs. They count from 0 whatever `CUDA_VISIBLE_DEVICES` says.",
     ),
     Signature(
+        "usage_error", FAIR, ("cudnnsetrnndatadescriptor",),
+        "cuDNN rejected the lengths of the sequences",
+        "Pad sequences at the end only, and leave out those that are empty or all padding.",
+    ),
+    Signature(
         "usage_error", FAIR, ("are busy or unavailable",),
         "the GPU refused the process, as it does in exclusive mode when another one has it",
         "Stop the other process, or pick another GPU. `nvidia-smi -q -d COMPUTE` shows the mode.",
@@ -145,7 +150,8 @@ SIGNATURES = (
         "an allocation failed",
     ),
     Signature(
-        "out_of_memory", STRONG, ("defaultcpuallocator: can't allocate memory", "defaultcpuallocator: not enough memory"),
+        "out_of_memory", STRONG,
+        ("defaultcpuallocator: can't allocate memory", "defaultcpuallocator: not enough memory"),
         "the host's memory, not the GPU's, had no room for an allocation",
         "Use a smaller batch or fewer data loader workers, or give the job more host memory.",
     ),
@@ -181,6 +187,11 @@ SIGNATURES = (
     Signature(
         "arch_mismatch", STRONG + FAIR, ("cudnn_status_arch_mismatch", "cudnn_status_not_supported_arch_mismatch"),
         "this cuDNN does not support the GPU, or not for this type of data",
+    ),
+    Signature(
+        "arch_mismatch", STRONG, ("only supported on a100+", "requires .target sm_80"),
+        "bfloat16 needs a newer GPU than this one",
+        "Use float16 or float32, or an RTX 30, A100 or newer GPU.",
     ),
     Signature(
         "arch_mismatch", STRONG,
@@ -252,12 +263,14 @@ SIGNATURES = (
     Signature(
         "library_missing", STRONG,
         ("cudnn_status_sublibrary_loading_failed", "cudnn_status_not_supported_sublibrary_unavailable",
-         "runtime_prerequisite_missing", "dnn library is not found", "could not find cudnn", "cannot dlopen some gpu libraries"),
+         "runtime_prerequisite_missing", "dnn library is not found",
+         "cannot dlopen some gpu libraries"),
         "cuDNN, a part of it or a library that it needs was not loaded",
     ),
     Signature(
         "library_missing", FAIR,
-        ("failed to create cudaexecutionprovider", "cuda wasn't able to be loaded", "cudnn_status_internal_error_compil"),
+        ("failed to create cudaexecutionprovider", "cuda wasn't able to be loaded",
+         "cudnn_status_internal_error_compilation_failed"),
         "CUDA, cuDNN or the run-time compiler may be missing in the version that is needed",
     ),
     Signature(

@@ -1,0 +1,209 @@
+"""What people say around an error: when it happens, where, and what else works. Hints, never proof."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from cudnn_guard.diagnosis.case import FAIR, SLIGHT, WEAK
+from cudnn_guard.diagnosis.facts import Cause
+from cudnn_guard.diagnosis.text import WORKS
+
+_SETUP: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
+
+
+@dataclass(frozen=True)
+class Hint:
+    pattern: str
+    evidence: str
+    weights: dict[Cause, int]
+    fix: str = ""  # for the first cause
+
+
+_FRAMEWORK = r"(?:(?:py)?torch|cudnn|tensorflow|tf|jax|onnxruntime|version|release|nightly)"
+_SIZE = r"\b(?:batch(?:[ _]size)?|shapes?|sizes?|channels|kernel|groups|stride|dilation|length)(?: of| ?=)? ?\d{1,5}"
+_SETUP_IS_SOUND: dict[Cause, int] = dict.fromkeys(_SETUP, -WEAK)
+
+HINTS = (
+    Hint(
+        r"\bflatten_parameters\b|\b(?:very first|first) (?:conv\w*|forward|call|operation|op)\b|\b(?:any|every) "
+        r"(?:conv\w*|model|cudnn call)\b (?:\w+ )?(?:fails|raises|crashes)|\b(?:fresh|new|clean) (?:\w+ )?install",
+        "It fails from the start, which points to the installation.",
+        {**dict.fromkeys(_SETUP, SLIGHT // 2), "bad_index": -SLIGHT, "size_limit": -SLIGHT},
+    ),
+    Hint(
+        r"\b(?:new|newer|upgraded(?: the| my)?|very old|older|old) (?:\w+ )?(?:gpu|card)\b(?! memory| driver)",
+        "The GPU is of another generation than the one that the software ran on.",
+        {"arch_mismatch": SLIGHT + 2},
+    ),
+    Hint(
+        r"\b(?:tried|reinstalled|reinstalling) (?:\w+ ){0,2}(?:each|every|all|several|many|different) (?:\w+ )?"
+        r"(?:cuda|cudnn|driver|(?:py)?torch)",
+        "Other versions of the software fail too.",
+        {"hardware": SLIGHT, "library_conflict": -SLIGHT // 2},
+    ),
+    Hint(
+        r"\b(?:hidden|initial) states? (?:\w+ ){0,3}(?:cpu|wrong|float64|double|(?:never|not) moved)"
+        r"|\b(?:cpu|non-cuda) (?:\w+ ){0,2}(?:hidden|initial) state"
+        r"|\b(?:h_?0|hx|input|weights?|model) (?:is |was |are |left |still |stays )+on (?:the )?cpu"
+        r"|\b(?:model|weights?|input|data) (?:is )?on (?:cuda:|gpu ?)(\d)\b.{0,30} on (?:cuda:|gpu ?)(?!\1)\d",
+        "The layer's input or state has the wrong device, shape or type, which older releases do not check.",
+        {"usage_error": FAIR},
+        "Create the state and the input on the layer's device and with its type, as with `x.new_zeros(...)`.",
+    ),
+    Hint(
+        r"(?<!starting training )\b(?:after|for) (?:about |around |some |a )?"
+        r"(?:[\d,]{1,9}k?|few|several|many|two|three|hundreds of|thousands of)"
+        r" (?:epochs|iterations|steps|batches|hours|days)|\b(?:partway|midway|halfway|mid-training)\b"
+        r"|\bfirst epoch (?:\w+ )?(?:trained|ran|is fine|was fine|passes|works|finishe)",
+        "The job ran for a while before it failed.",
+        {
+            "out_of_memory": SLIGHT,
+            "bad_index": SLIGHT // 2,
+            "hardware": SLIGHT // 2,
+            "unknown": SLIGHT,
+            **_SETUP_IS_SOUND,
+        },
+    ),
+    Hint(
+        r"\b(?:at|in|during|as|when|start|starts|begin|begins) (?:the )?(?:first )?(?:validat|evaluat)",
+        "It fails in validation, where a larger batch or a missing `no_grad` often needs more memory.",
+        {"out_of_memory": SLIGHT},
+        "Validate with a smaller batch and without gradients, and cap the length of its inputs. Save a checkpoint "
+        "before each validation, and run one at the start, so that a failure costs no training.",
+    ),
+    Hint(
+        r"\b(?:only|just|always) (?:happens |fails |occurs )?on (?:one|that|this|a single|the same) (?:\w+ )?"
+        r"(?:node|gpu|card|machine|host|server)|\bon one (?:\w+ )?(?:node|of the (?:gpus|cards|nodes))"
+        rf"|\b(?:other|identical) (?:\w+ )?(?:nodes|gpus|cards) {WORKS}"
+        r"|\b(?:only|always) (?:\w+ )?on (?:the )?(?:gpu|card|node) ?#?\d+\b|\bfollows the (?:card|gpu)",
+        "It fails on one card or machine only.",
+        {"hardware": FAIR - SLIGHT},
+    ),
+    Hint(
+        r"\b(?:until|needs?|requires?|have to|has to) (?:\w+ ){0,4}(?:reboot|power.cycle)|\berr! "
+        r"|\b(?:gpu|card) (?:disappears|vanishes|drops out|is gone)|\b(?:machine|pc|system|screen) "
+        r"(?:freezes|reboots|shuts down|goes black)"
+        r"|\b(?:overheat|overclock|undervolt|power supply|psu\b|riser|power limit)"
+        r"|\b(?:gpu.burn|memtest\w*|stress test) (?:also )?(?:reports?|finds?|shows?|fails?)(?! no)"
+        r"|\bartifacts on (?:the )?screen",
+        "The trouble reaches beyond the process, to the card or the machine.",
+        {"hardware": FAIR},
+    ),
+    Hint(
+        r"\b(?:randomly|at random|intermittent|sporadic|from run to run|random (?:times|points|crash|epochs|steps)"
+        r"|different (?:\w+ )?(?:each|every) (?:time|run))",
+        "It does not fail at the same point each time.",
+        {"hardware": SLIGHT + 2, "cudnn_bug": SLIGHT // 2, **dict.fromkeys(_SETUP, -SLIGHT)},
+    ),
+    Hint(
+        r"\b(?:minimal|standalone|small|simple) (?:\w+ )?(?:repro|example|script|snippet)"
+        r"|(?<!not )(?<!clearly )(?<!reliably )\b(?:reproducible|reproduces|repro)\b"
+        r"|\bcan reproduce|\bsame (?:script|input|shape|snippet) (?:\w+ )?(?:triggers|fails|crashes)"
+        r"|\b(?:lone|single|bare|plain) (?:nn\.)?(?:conv|lstm|gru|layer)|\b(?:on|across) (?:two|three|several|both|\d) "
+        r"(?:\w+ )?(?:computers|machines|servers|nodes)",
+        "A fixed input brings it about each time.",
+        {"cudnn_bug": SLIGHT + 2, "hardware": -SLIGHT},
+    ),
+    Hint(
+        r"\b(?:torch|random|tf)\.(?:randn?|normal|uniform)\(|\b(?:random|dummy|synthetic) (?:inputs?|tensors?|data)",
+        "It fails on made-up data, which has no labels that could be wrong.",
+        {"cudnn_bug": SLIGHT, "bad_index": -SLIGHT},
+    ),
+    Hint(
+        rf"\b(?:{WORKS}|ok|fine|runs \w+|no error) (?:\w+ )?(?:on|with|in|using) (?:the )?cpu"
+        r"|\bcpu (?:mode )?" + WORKS,
+        "",  # the CPU checks every index and argument
+        {"bad_index": -WEAK, "usage_error": -SLIGHT},
+    ),
+    Hint(
+        rf"{_SIZE} {WORKS}|{WORKS} (?:\w+ )?(?:on|with|for|at) {_SIZE}|\b\d{{1,5}} (?:channels|groups|heads) {WORKS}"
+        r"|\b(?:certain|specific|particular) (?:\w+ )?(?:shapes?|sizes?|batch ?sizes?)"
+        r"|\bother (?:\w+ )?(?:shapes|sizes) " + WORKS,
+        "It depends on the exact shape.",
+        {"cudnn_bug": WEAK - 2, "size_limit": SLIGHT, "bad_index": -SLIGHT},
+    ),
+    Hint(
+        rf"\b(?:{WORKS}|fine|ok|goes away|fixed) (?:fine |well |ok )?(?:with|on|in|under) "
+        rf"(?:{_FRAMEWORK} ?v?\d|v?\d+\.\d)"
+        rf"|\bregression\b(?! model| task| loss| head)"
+        rf"|\b(?:{_FRAMEWORK} ?v?|v?\d+\.)\d[\w.+]{{0,12}} (?:and it |also |still )*{WORKS}"
+        rf"|\b(?:began|started|since|after|only (?:with|in|on)) (?:\w+ ){{0,3}}{_FRAMEWORK} ?v?\d"
+        rf"|\b(?:older|earlier|previous|newer) (?:\w+ )?{_FRAMEWORK}s? {WORKS}",
+        "Another version of the same software works.",
+        {"cudnn_bug": WEAK, "bad_index": -SLIGHT, "hardware": -SLIGHT, "usage_error": -SLIGHT},
+    ),
+    Hint(
+        r"\b(?:fp32|float32|fp16|bf16|full precision|channels.first|nchw|(?:benchmark|deterministic) ?= ?(?:false|true)"
+        rf"|(?:math|flash|efficient|other) (?:attention|backends?)) (?:\w+ )?(?:{WORKS}|fixes|avoids)"
+        r"|\bonly (?:\w+ ){0,2}(?:fp16|float16|bf16|half|amp|autocast|channels.last|benchmark|deterministic)"
+        rf"|{WORKS} (?:\w+ )?(?:with|in|without) (?:fp32|float32|amp|autocast|benchmark|channels.last)",
+        "It depends on the precision, layout or algorithm, each of which selects other kernels.",
+        {"cudnn_bug": WEAK},
+    ),
+    Hint(
+        r"\b(?:channels.last|depthwise|dilated|grouped conv|conv_?transpose|transposed conv)",
+        "It involves a less common layout or kind of convolution, where more of cuDNN's bugs are found.",
+        {"cudnn_bug": SLIGHT},
+    ),
+    Hint(
+        r"\b(?:large|huge|big|long|high.res\w*|4k|8k) (?:input|image|video|volume|batch|tensor|sequence|audio)",
+        "The input is large.",
+        {"out_of_memory": SLIGHT, "size_limit": SLIGHT},
+    ),
+    Hint(
+        r"\b(?:labels?|masks?|targets?|ids?|indices) (?:\S+ ){0,4}(?:255|-1|out of range|from 1|start at 1|exceeds?"
+        r"|too large)\b",
+        "The labels or ids take values that may be outside the model's tables.",
+        {"bad_index": WEAK},
+    ),
+    Hint(
+        r"\b(?:own|custom|new|different) (?:data|labels|vocab|tokenizer|classes)|\b(?:num_classes|vocab_size)\b"
+        r"|\b(?:added|new) (?:special )?tokens|\bnumber of classes|\b(?:class|token|label) ids?\b",
+        "The data or the labels are new, and may not fit the model's tables.",
+        {"bad_index": SLIGHT + 2},
+    ),
+    Hint(
+        r"\b(?:memory|vram) (?:\w+ ){0,2}(?<!not )(?:full|exhausted|maxed|fills up|at the limit)\b"
+        r"|\b(?:another|other|second) "
+        r"(?:\w+ )?(?:process|job|program|notebook|model|user)\w* (?:\w+ ){0,3}(?:gpu|card)|\bshared gpu\b(?! memory)"
+        r"|\ballow_growth\b.{0,40}(?:fix|solve|help|work)",
+        "The report says that the GPU's memory is full or shared.",
+        {"out_of_memory": FAIR - SLIGHT},
+    ),
+    Hint(
+        r"\b(?:plenty of|lots of|enough) (?:free )?(?:gpu )?(?:memory|vram)(?<!not enough memory)\b(?! for)"
+        r"|\b(?:memory|vram) is (?:not full|mostly free|nearly empty)",
+        "",
+        {"out_of_memory": -WEAK},
+    ),
+    Hint(
+        r"\bld_library_path\b.{0,200}(?:cuda|cudnn)|\bsystem(?:-wide|'s)? (?:cuda|cudnn)|\b(?:two|several|multiple) "
+        r"(?:\w+ ){0,2}(?:cudnn|cuda) (?:versions|install|copies)|\bmodule load (?:cuda|cudnn)",
+        "Another installation of CUDA or cuDNN is within the loader's reach.",
+        {"library_conflict": WEAK},
+    ),
+    Hint(
+        r"\bimport(?:ing|ed|s)? (?:\w+ ){0,2}(?:tensorflow|jax|torch|paddle|onnxruntime) (?:first|before|after)\b"
+        r"|\bimport order|\bafter installing (?:tensorflow|jax|torch|paddle|onnxruntime)",
+        "It depends on another framework, which brings a cuDNN of its own.",
+        {"library_conflict": FAIR - SLIGHT},
+    ),
+    Hint(
+        r"\b(?:os\.fork|forked|forking|popen_fork|gunicorn|uwsgi|celery)\b",
+        "The program forks, and CUDA does not work in a child forked after its first use.",
+        {"usage_error": WEAK},
+        "Start CUDA only after the fork, or start the workers with `spawn`.",
+    ),
+    Hint(
+        r"\b(?:empty|zero.sized?|zero.length) (?:batch|tensor|input|sequence)|\bbatch size(?: of| is|=)? ?0\b"
+        r"|\b(?:float64|doubletensor|double precision|uint8|longtensor) input|\binput (?:is|was) (?:float64|a double)",
+        "The input is empty, or of a type that the layer may not take.",
+        {"usage_error": WEAK},
+    ),
+    Hint(
+        r"\b(?:after|since) (?:\w+ ){0,2}(?:suspend|resum\w+ from|hibernat|driver (?:update|upgrade))",
+        "It began with a suspend or a change of driver.",
+        {"driver_mismatch": WEAK},
+        "Reboot, or reload the driver with `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`.",
+    ),
+)

@@ -1,0 +1,139 @@
+"""The `explain` command."""
+
+import dataclasses
+import gzip
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from cudnn_guard import cli
+from cudnn_guard.cli.findings import format_findings
+from cudnn_guard.diagnosis import diagnose
+from cudnn_guard.diagnosis.facts import Facts, Finding, Operation
+from tests.diagnosis import samples
+
+SECRET = "hf_" + "Zq7" * 10
+FACTS = Facts(samples.HEALTHY, Operation("rnn", shapes=((70000, 2, 4),), sequence_length=70000), device_healthy=True)
+
+
+def incident(facts=FACTS, **changes):
+    report = {
+        "format": "cudnn_guard.incident",
+        "format_version": 1,
+        "error": f"RuntimeError: {samples.NOT_SUPPORTED}",
+        "remedy": "disable_cudnn",
+        "facts": dataclasses.asdict(facts) if isinstance(facts, Facts) else facts,
+    }
+    return json.dumps(report | changes, indent=2)
+
+
+@pytest.fixture
+def explain(tmp_path, capsys):
+    def run(content, *options):
+        path = tmp_path / "input"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return cli.main(["explain", str(path), *options]), *capsys.readouterr()
+
+    return run
+
+
+def test_the_text_shows_what_was_read_and_the_causes(explain):
+    status, out, err = explain(samples.OLD_BUILD_LOG)
+    assert (status, err) == (0, "")
+    assert "pytorch 1.4.0" in out.splitlines()[0]
+    assert "1. The build does not support this GPU (arch_mismatch, likely)" in out
+
+
+def test_json(explain):
+    result = json.loads(explain(samples.OLD_BUILD_LOG, "--json")[1])
+    assert (result["format_version"], result["setup"]["gpu"]) == (1, "RTX 3080")
+    assert list(result["causes"][0]) == ["cause", "confidence", "evidence", "fix"]
+
+
+@pytest.mark.parametrize("content", ["ValueError: bad shape", '{"format": "other"}', "Привет".encode("utf-16")])
+def test_an_unrelated_text_exits_with_1(explain, content):
+    assert explain(content)[:2] == (1, explain("hello")[1])
+    assert json.loads(explain(content, "--json")[1])["causes"] == []
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "empty"),
+        (b" \n\n", "empty"),
+        (bytes(1000), "binary"),
+        (random.Random(0).randbytes(5000), "binary"),
+        (b"\x7fELF\x02\x01\x01" + bytes(99) + b"cuDNN error: CUDNN_STATUS_BAD_PARAM", "binary"),
+        (gzip.compress(samples.OLD_BUILD_LOG.encode()), "zcat"),
+        (incident(format_version=2), "format version 2"),
+        (incident(format_version="1"), '"format_version"'),
+        (incident()[:300], "cut short"),
+        (incident(error=None), '"error"'),
+        (incident({"environment": {"gpus": [{"capability": [9]}]}}), '"facts.environment.gpus.capability"'),
+    ],
+    ids=lambda value: value if len(value) < 40 and isinstance(value, str) else "",
+)
+def test_bad_input_exits_with_2_and_says_why(explain, content, words):
+    status, out, err = explain(content, "--json")
+    assert (status, out) == (2, "")
+    assert words in err
+
+
+@pytest.mark.parametrize("name", ["missing.log", "."])
+def test_an_unreadable_path_exits_with_2(tmp_path, capsys, name):
+    assert cli.main(["explain", str(tmp_path / name)]) == 2
+    assert "cannot read it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "content",
+    [incident(), incident().encode("utf-16"), f"```json\n{incident()}\n```", incident(added_later={"a": 1})],
+    ids=["plain", "utf-16", "fenced", "more fields"],
+)
+def test_an_incident_is_diagnosed_from_its_facts(explain, content):
+    expected = [dataclasses.asdict(finding) for finding in diagnose(samples.NOT_SUPPORTED, FACTS)]
+    assert json.loads(explain(content, "--json")[1])["causes"] == expected
+
+
+@pytest.mark.parametrize("options", [(), ("--json",)])
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"HF_TOKEN={SECRET} CUDNN_ERRATA_JSON_FILE={SECRET} GPU: {SECRET}\n{samples.NO_ENGINE} {SECRET}",
+        f"Could not load library libcudnn_{SECRET}.so.9",
+        f"cuDNN error: CUDNN_STATUS_BAD_PARAM_{SECRET}",
+        incident(Facts(samples.machine(libraries=(f"/{SECRET}/libcudnn.so.9", "/b/libcudnn_ops.so.9")))),
+    ],
+    ids=["variables", "library", "status", "incident"],
+)
+def test_no_secret_reaches_the_output(explain, content, options):
+    status, out, err = explain(content, *options)
+    assert status == 0
+    assert "zq" not in (out + err).lower()
+
+
+def test_standard_input_is_read_without_importing_torch():
+    program = (
+        "import sys; from cudnn_guard.cli import main; status = main(['explain', '-']); "
+        "sys.exit(9 if 'torch' in sys.modules else status)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        input=samples.OLD_BUILD_LOG,
+        capture_output=True,
+        text=True,
+        cwd=Path(cli.__file__).parents[2],
+    )
+    assert result.returncode == 0
+    assert "arch_mismatch" in result.stdout
+
+
+def test_a_command_stays_on_one_line_and_control_characters_are_dropped():
+    command = "`pip install " + "word " * 30 + "`"
+    text = format_findings([Finding("hardware", "likely", "a\x1b[2Jb", f"Run {command} now.")])
+    assert command in text
+    assert "\x1b" not in text

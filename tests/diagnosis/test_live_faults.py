@@ -1,0 +1,105 @@
+"""The diagnosis of real faults, given the facts that the guard measures in the failing process."""
+
+from dataclasses import replace
+
+import pytest
+
+from cudnn_guard.diagnosis import diagnose
+from cudnn_guard.diagnosis.facts import Environment, Facts, Operation, Process
+from tests.diagnosis import samples
+from tests.diagnosis.samples import GIB, H100, HEALTHY, MIB, machine
+
+CONV = Operation("convolution", "forward", ((8, 3, 32, 32), (16, 3, 3, 3)), ("float32",) * 2, device=0)
+LSTM = Operation("rnn", "forward", ((70000, 2, 4),), ("float32",), sequence_length=70000)
+GRID = Operation("grid_sample", shapes=((64, 512, 32, 32), (64, 272, 272, 2)), output_elements=64 * 512 * 272 * 272)
+WIDE_ATTENTION = Operation("attention", "backward", ((70000, 2, 8, 64),) * 3, ("bfloat16",) * 3)
+ATTENTION = Operation("attention", "backward", ((1, 1, 704, 64),) * 3, ("bfloat16",) * 3)
+ERRATA = machine(variables={"CUDNN_ERRATA_JSON_FILE": "errata.json"})
+JIT_ONLY = machine(variables={"CUDNN_LIB_CONFIG": "GRAPH_JIT_ONLY"})
+FULL_CACHE = machine(gpus=(replace(H100, memory_free=2 * MIB, memory_reserved=79 * GIB),))
+CAPPED = machine(gpus=(replace(H100, memory_limit=1500 * MIB, memory_reserved=1100 * MIB),))
+SHARED = machine(gpus=(replace(H100, memory_free=50 * MIB, other_processes=(Process(4242, 78 * GIB),)),))
+CPU_ONLY = Environment(framework="pytorch", framework_version="2.13.0+cpu", unreadable=("NVML: not found",))
+NO_SUBLIBRARY = "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED_SUBLIBRARY_UNAVAILABLE"
+EVAL_MODE = "cudnn RNN backward can only be called in training mode"
+SECOND_DERIVATIVE = "the derivative for '_cudnn_rnn_backward' is not implemented"
+NON_FINITE = "cuDNN produced non-finite values"
+
+# message, machine, operation, the remedy that cures it, cause, words that the finding must have
+SURVIVABLE = [
+    (samples.NOT_SUPPORTED, HEALTHY, LSTM, "disable_cudnn", "size_limit", "70,000 steps"),
+    (samples.NOT_SUPPORTED, HEALTHY, GRID, "split_batch", "size_limit", "2^31"),
+    (samples.NOT_SUPPORTED, HEALTHY, GRID, "disable_cudnn", "size_limit", "2^31"),
+    (samples.ATTENTION_FAILED, HEALTHY, WIDE_ATTENTION, "split_batch", "size_limit", "65,535"),
+    (EVAL_MODE, HEALTHY, Operation(), "disable_cudnn", "usage_error", ".train()"),
+    (SECOND_DERIVATIVE, HEALTHY, Operation(), "disable_cudnn", "usage_error", "second derivative"),
+    (samples.NO_ENGINE, ERRATA, CONV, "disable_cudnn", "cudnn_bug", "CUDNN_ERRATA_JSON_FILE"),
+    (samples.NO_ENGINE, ERRATA, Operation(), "disable_cudnn", "cudnn_bug", "CUDNN_ERRATA_JSON_FILE"),
+    (NO_SUBLIBRARY, JIT_ONLY, Operation("batch_norm"), "disable_cudnn", "library_missing", "CUDNN_LIB_CONFIG"),
+    (samples.INTERNAL_ERROR, FULL_CACHE, CONV, "release_memory", "out_of_memory", "empty_cache"),
+    ("CUDA error: out of memory", FULL_CACHE, CONV, "release_memory", "out_of_memory", "cache"),
+    (samples.OUT_OF_MEMORY, CAPPED, CONV, "split_batch", "out_of_memory", "set_per_process_memory_fraction"),
+    (samples.NO_ENGINE, SHARED, CONV, "split_batch", "out_of_memory", "pid 4242"),
+    (NON_FINITE, HEALTHY, ATTENTION, "disable_cudnn", "cudnn_bug", "enable_cudnn_sdp(False)"),
+    (samples.OUT_OF_MEMORY, CPU_ONLY, CONV, "split_batch", "out_of_memory", "smaller batch"),
+]
+
+
+@pytest.mark.parametrize("cured", [False, True], ids=["before any remedy", "after the cure"])
+@pytest.mark.parametrize(("message", "environment", "operation", "remedy", "cause", "words"), SURVIVABLE)
+def test_a_fault_that_the_device_survives(message, environment, operation, remedy, cause, words, cured):
+    facts = Facts(environment, operation, device_healthy=True, cured_by=remedy if cured else None)
+    best = diagnose(message, facts)[0]
+    assert best.cause == cause
+    assert words in f"{best.evidence} {best.fix}"
+    assert "contiguous" not in f"{best.evidence} {best.fix}"
+
+
+@pytest.mark.parametrize("environment", [HEALTHY, CPU_ONLY])
+@pytest.mark.parametrize("message", [samples.NO_ENGINE, samples.EXECUTION_FAILED, samples.NOT_SUPPORTED])
+def test_a_small_call_that_only_works_without_cudnn_is_cudnns_fault(message, environment):
+    facts = Facts(environment, CONV, True, cured_by="disable_cudnn", not_cured_by=("release_memory",))
+    causes = [finding.cause for finding in diagnose(message, facts)]
+    assert causes[0] == "cudnn_bug"
+    assert not {"driver_mismatch", "bad_index"} & set(causes)
+
+
+def test_the_cure_names_memory_although_the_gpu_has_room_again():
+    facts = Facts(HEALTHY, CONV, device_healthy=True, cured_by="release_memory")
+    assert diagnose(samples.INTERNAL_ERROR, facts)[0].cause == "out_of_memory"
+
+
+@pytest.mark.parametrize("status", ["EXECUTION_FAILED_CUDART", "INTERNAL_ERROR_HOST_ALLOCATION_FAILED"])
+def test_the_status_of_a_dead_context_is_no_evidence(status):
+    facts = Facts(FULL_CACHE, LSTM, device_healthy=False, device_error=samples.DEVICE_ASSERT)
+    causes = [finding.cause for finding in diagnose(f"cuDNN error: CUDNN_STATUS_{status}", facts)]
+    assert causes == ["bad_index", "usage_error"]
+
+
+def test_cudas_own_error_counts_when_the_health_check_has_none():
+    assert diagnose(samples.DEVICE_ASSERT, Facts(HEALTHY, device_healthy=False))[0].cause == "bad_index"
+
+
+def test_a_device_that_runs_no_kernel_names_the_variable_that_causes_it():
+    environment = machine(variables={"CUDA_FORCE_PTX_JIT": "1"})
+    best = diagnose(samples.NO_ENGINE, Facts(environment, CONV, False, samples.NO_KERNEL_IMAGE))[0]
+    assert (best.cause, best.confidence) == ("arch_mismatch", "certain")
+    assert "Unset CUDA_FORCE_PTX_JIT" in best.fix
+
+
+def test_a_device_that_does_not_answer_is_only_a_guess_at_hardware():
+    best = diagnose(samples.EXECUTION_FAILED, Facts(HEALTHY, CONV, False, "timed out after 5 s"))[0]
+    assert (best.cause, best.confidence) == ("hardware", "possible")
+
+
+def test_a_source_line_in_a_wrapped_message_is_no_evidence():
+    message = (
+        "Caught RuntimeError in replica 0 on device 0.\nOriginal Traceback (most recent call last):\n"
+        f"    run()  # CUDA out of memory\nRuntimeError: {samples.NOT_SUPPORTED}"
+    )
+    assert diagnose(message, Facts(HEALTHY, LSTM, True))[0].cause == "size_limit"
+
+
+@pytest.mark.parametrize("message", ["", "something else entirely"])
+def test_there_is_always_a_finding(message):
+    assert [finding.cause for finding in diagnose(message, Facts())] == ["unknown"]
