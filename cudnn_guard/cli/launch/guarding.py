@@ -1,0 +1,105 @@
+"""Puts the rest of this process's life inside one `safe_cudnn` block."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import multiprocessing.process
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import TracebackType
+from typing import Any
+
+from cudnn_guard import Incident, environment, safe_cudnn
+from cudnn_guard.cli.launch.journal import Entry, Journal
+
+
+def guard_process(
+    journal: str, remedies: Sequence[str] | None = None, rescue: str | None = None, **options: Any
+) -> None:
+    def record(incident: Incident) -> None:
+        Journal(journal).add(
+            Entry(
+                incident.cause,
+                incident.layer,
+                incident.error,
+                incident.fix,
+                incident.remedy,
+                incident.recovered,
+                tuple(incident.caveats),
+                environment.rank()[0],
+            )
+        )
+
+    if remedies is not None:
+        options["remedies"] = tuple(remedies)
+    if rescue is not None:
+        from cudnn_guard.rescue.discovery import discovering_rescue
+
+        options["rescue"] = discovering_rescue(rescue)
+
+    def report(error: BaseException | None) -> None:
+        """Have an error leave a block of its own, since the process may go on and must stay guarded."""
+        if isinstance(error, Exception):
+            with contextlib.suppress(Exception):  # the program's error is the one to show
+                block = safe_cudnn(on_incident=record, **options)
+                block.__enter__()
+                block.__exit__(type(error), error, error.__traceback__)
+
+    safe_cudnn(on_incident=record, **options).__enter__()
+    _watch_main_thread(report)
+    _watch_threads(report)
+    _watch_workers(report)
+
+
+Report = Callable[[BaseException | None], None]
+
+
+def _watch_main_thread(report: Report) -> None:
+    previous = sys.excepthook
+
+    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        atexit.unregister(report_last)
+        report(error)
+        previous(kind, error, traceback)
+
+    def report_last() -> None:
+        """For a program that has put its own hook in the place of ours."""
+        report(getattr(sys, "last_value", None))
+
+    sys.excepthook = excepthook
+    atexit.register(report_last)
+
+
+def _watch_threads(report: Report) -> None:
+    previous = threading.excepthook
+
+    def excepthook(arguments: threading.ExceptHookArgs) -> None:
+        report(arguments.exc_value)
+        previous(arguments)
+
+    threading.excepthook = excepthook
+
+
+def _watch_workers(report: Report) -> None:
+    """multiprocessing prints a worker's error itself and calls no hook, and `run` is for subclasses to replace."""
+    base: Any = multiprocessing.process.BaseProcess
+    bootstrap = base._bootstrap
+
+    def _bootstrap(process: Any, *args: Any, **kwargs: Any) -> Any:
+        run = process.run
+
+        def watched() -> None:
+            del process.run
+            try:
+                run()
+            except BaseException as error:
+                # torch.multiprocessing.spawn sends the error to its parent as text, and exits from the handler.
+                report(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+                raise
+
+        process.run = watched
+        return bootstrap(process, *args, **kwargs)
+
+    base._bootstrap = _bootstrap

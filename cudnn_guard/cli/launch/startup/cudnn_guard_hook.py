@@ -1,0 +1,123 @@
+"""Waits for the program to import torch, and then starts the guard.
+
+This loads before the program's first line, in any Python from 3.6 on, which may lack cudnn_guard. So until torch
+is there it imports nothing that Python has not loaded already, and its annotations are quoted.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+SETTINGS = "CUDNN_GUARD_RUN_SETTINGS"
+JOURNAL = "CUDNN_GUARD_RUN_JOURNAL"
+REACHED, UNGUARDED = "reached", "unguarded"  # files in the journal
+
+_OLDEST_PYTHON, _OLDEST_TORCH = (3, 10), (2, 4)
+
+
+def install() -> None:
+    if SETTINGS not in os.environ or JOURNAL not in os.environ:
+        return
+    watcher = _Watcher(os.environ[SETTINGS], os.environ[JOURNAL])
+    append(watcher.journal, REACHED, "")
+    if "torch" in sys.modules:  # by a .pth file
+        watcher.start_guard()
+    else:
+        sys.meta_path.insert(0, watcher)
+
+
+def is_off() -> bool:
+    return os.environ.get("CUDNN_GUARD", "").strip().lower() in ("0", "false", "no", "off")
+
+
+def append(journal: str, name: str, text: str) -> None:
+    """One write, so that the lines of several processes do not mix."""
+    try:
+        with open(os.path.join(journal, name), "ab", buffering=0) as file:
+            file.write(text.encode("utf-8", "replace"))
+    except OSError:  # this process is on another machine or has outlived the launcher, and its log must do
+        pass
+
+
+class _Watcher:
+    def __init__(self, settings: str, journal: str) -> None:
+        self.settings, self.journal = settings, journal
+        self.searching = False
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        """What the other finders find. Programs also look for torch without importing it, so this may run again."""
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True  # another hook of this kind may ask us in its turn; Python's import lock is held
+        try:
+            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next((spec for spec in specs if spec is not None), None)
+        finally:
+            self.searching = False
+        if spec is not None and hasattr(spec.loader, "exec_module"):
+            self.watch(spec.loader)
+        return spec
+
+    def watch(self, loader: "Any") -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: "ModuleType") -> None:
+            loader.exec_module = execute
+            execute(module)
+            if self in sys.meta_path:
+                # A new list, since another thread may be in the middle of the old one.
+                sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
+                self.start_guard()
+
+        loader.exec_module = exec_module
+
+    def start_guard(self) -> None:
+        if is_off():
+            return
+        try:
+            reason = _why_unsupported()
+            if reason is None:
+                self.enter()
+                return
+        except Exception as error:  # the program must run all the same
+            reason = f"the guard did not start ({type(error).__name__}: {error})"
+        reason = " ".join(reason.split())
+        append(self.journal, UNGUARDED, reason + "\n")
+        if sys.stderr is not None:
+            print(f"cudnn-guard: this process is not guarded: {reason}.", file=sys.stderr, flush=True)
+
+    def enter(self) -> None:
+        import json
+
+        settings = json.loads(self.settings)
+        sys.meta_path.append(_Lender(settings["lent"]))
+        from cudnn_guard.cli.launch.guarding import guard_process
+
+        guard_process(self.journal, **settings["options"])
+
+
+class _Lender:
+    """The last resort for the guard's own packages: the launcher's copies, for an environment that lacks them."""
+
+    def __init__(self, homes: "dict[str, str | None]") -> None:
+        self.homes = homes
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        from importlib.machinery import PathFinder
+
+        home = self.homes.get(name)
+        return None if home is None else PathFinder.find_spec(name, [home])
+
+
+def _why_unsupported() -> "str | None":
+    if sys.version_info < _OLDEST_PYTHON:
+        return "it runs Python {}.{}, and the guard needs {}.{}".format(*sys.version_info[:2], *_OLDEST_PYTHON)
+    version = str(sys.modules["torch"].__version__)
+    if tuple(int(part) for part in version.split(".")[:2]) < _OLDEST_TORCH:
+        return "it has torch {}, and the guard needs {}.{}".format(version, *_OLDEST_TORCH)
+    return None

@@ -1,0 +1,65 @@
+"""What the launcher says once the program has ended. After a run without trouble, that is nothing."""
+
+from __future__ import annotations
+
+import signal
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from cudnn_guard.cli.launch.journal import Entry, Journal
+from cudnn_guard.cli.launch.supervision import Outcome
+
+_MOST_FAULTS = 10
+_STOPPED_ON_PURPOSE = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+
+
+def summarise(outcome: Outcome, journal: Journal) -> str:
+    entries, unguarded = journal.entries(), journal.unguarded()
+    lines = list(_incidents(entries)) if entries else []
+    lines += [f"cudnn-guard: a process was not guarded: {reason}." for reason in unguarded]
+    if outcome.status not in _STOPPED_ON_PURPOSE and (outcome.status != 0 or unguarded):
+        lines += _explanation(outcome.output, entries)
+    return "\n".join(lines)
+
+
+def _incidents(entries: Sequence[Entry]) -> Iterator[str]:
+    from cudnn_guard.cli.findings import printable
+
+    failed = sum(not entry.recovered for entry in entries)
+    total = "1 incident" if len(entries) == 1 else f"{len(entries)} incidents"
+    yield f"cudnn-guard: {total}, {len(entries) - failed} recovered" + (f", {failed} not." if failed else ".")
+    counts = Counter(replace(entry, error="", fix="") for entry in entries)  # those hold sizes, which vary
+    faults = sorted(counts, key=lambda fault: (fault.recovered, not fault.caveats))
+    for fault in faults[:_MOST_FAULTS]:
+        place = (f" in {fault.layer}" if fault.layer else "") + ("" if fault.rank is None else f" on rank {fault.rank}")
+        result = f"recovered by {fault.remedy}" if fault.recovered else "not recovered"
+        yield printable(f"  {counts[fault]} x {fault.cause}{place}: {result}")
+    if len(faults) > _MOST_FAULTS:
+        yield f"  and {sum(counts[fault] for fault in faults[_MOST_FAULTS:])} more"
+    for caveat in list(dict.fromkeys(caveat for entry in entries for caveat in entry.caveats))[:_MOST_FAULTS]:
+        yield printable(f"  Caveat: {caveat}")
+    for cause, fix in {entry.cause: entry.fix for entry in entries if entry.fix}.items():
+        yield printable(f"  Fix for {cause}: {fix}")
+
+
+def _explanation(output: bytes, entries: Sequence[Entry]) -> list[str]:
+    """The causes of an error that no guard has seen."""
+    from cudnn_guard.cli.findings import format_findings
+    from cudnn_guard.diagnosis.reading import LogReader
+    from cudnn_guard.environment import redact
+
+    reader = LogReader()
+    reader.feed(_after_reports(output, entries) if entries else output)
+    findings = reader.findings()
+    if not findings or any(entry.cause == findings[0].cause and not entry.recovered for entry in entries):
+        return []
+    return ["cudnn-guard: the program's output shows a GPU error.", "", redact(format_findings(findings))]
+
+
+def _after_reports(output: bytes, entries: Sequence[Entry]) -> bytes:
+    """The guard's reports quote errors that have been dealt with, which must not be blamed for a later failure."""
+    output = b" ".join(output.split())
+    quotes = {text for entry in entries for text in (entry.error.partition("\n")[0], entry.fix)}
+    marks = [b" ".join(quote.encode("utf-8", "replace").split()) for quote in quotes]
+    return output[max((output.rfind(mark) + len(mark) for mark in marks if mark and mark in output), default=0) :]
