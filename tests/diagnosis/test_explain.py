@@ -91,8 +91,13 @@ def test_an_unreadable_path_exits_with_2(tmp_path, capsys, name):
 
 @pytest.mark.parametrize(
     "content",
-    [incident(), incident().encode("utf-16"), f"```json\n{incident()}\n```", incident(added_later={"a": 1})],
-    ids=["plain", "utf-16", "fenced", "more fields"],
+    [
+        incident(),
+        incident().encode("utf-16"),
+        f"```json\n{incident()}\n```",
+        "// from node 7\n" + incident(added_later={"a": 1}),
+    ],
+    ids=["plain", "utf-16", "fenced", "a comment and more fields"],
 )
 def test_an_incident_is_diagnosed_from_its_facts(explain, content):
     expected = [dataclasses.asdict(finding) for finding in diagnose(samples.NOT_SUPPORTED, FACTS)]
@@ -104,7 +109,7 @@ def test_an_incident_is_diagnosed_from_its_facts(explain, content):
     "content",
     [
         f"HF_TOKEN={SECRET} CUDNN_ERRATA_JSON_FILE={SECRET} GPU: {SECRET}\n{samples.NO_ENGINE} {SECRET}",
-        f"Could not load library libcudnn_{SECRET}.so.9",
+        f"Could not load library libcudnn_{SECRET}.so.9\n{samples.NO_ENGINE}",
         f"cuDNN error: CUDNN_STATUS_BAD_PARAM_{SECRET}",
         incident(Facts(samples.machine(libraries=(f"/{SECRET}/libcudnn.so.9", "/b/libcudnn_ops.so.9")))),
     ],

@@ -12,6 +12,7 @@ _END = 32 * 1024  # of a longer one, the start and the end
 _AROUND = 3 * 1024  # and this much on either side of a landmark
 _BLOCK = 256 * 1024
 _LONGEST_LANDMARK = 256
+_WORD = 32  # the longest word of a landmark
 
 _LETTERS = bytes(ord(chr(byte).lower() if chr(byte) in string.ascii_letters else " ") for byte in range(256))
 _NOISE = string.digits.encode() + bytes(range(0x80, 0x100))
@@ -76,8 +77,10 @@ class Excerpts:
     def _candidates(self, block: bytes) -> list[str]:
         """Logs repeat themselves, so it is far cheaper to search a block's few distinct words than the block."""
         lines = b"\n".join(set(block.translate(None, _NOISE).splitlines()))
-        vocabulary = b" ".join(set(_letters(lines).split()))
-        return [phrase for phrase, words in self._words.items() if all(word in vocabulary for word in words)]
+        words = set(_letters(lines).split())
+        vocabulary = b" ".join(w if len(w) < 2 * _WORD else w[:_WORD] + w[-_WORD:] for w in words)
+        occurs = functools.cache(vocabulary.__contains__)
+        return [phrase for phrase, needed in self._words.items() if all(map(occurs, needed))]
 
 
 def _letters(data: bytes) -> bytes:

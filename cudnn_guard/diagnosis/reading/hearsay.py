@@ -71,7 +71,8 @@ def _other_versions(text: str) -> Iterator[re.Match[str]]:
 
 
 def _without(text: str, matches: Iterable[re.Match[str]]) -> str:
-    characters = list(text)
-    for match in matches:
-        characters[match.start() : match.end()] = ";" * len(match[0])
-    return "".join(characters)
+    parts, end = [], 0
+    for start, stop in sorted(match.span() for match in matches):
+        parts.append(text[end:start])
+        end = max(end, stop)
+    return ";".join([*parts, text[end:]])

@@ -29,11 +29,11 @@ class IncidentReport:
 
 
 def read_incident(text: str, clean: Callable[[str], str]) -> IncidentReport | None:
-    """Return None if the text is not an incident report. It may be pasted between Markdown's fences.
+    """Return None if the text is not an incident report. It may follow a comment or Markdown's fence.
 
     `clean` is applied to the strings among the facts, which a diagnosis may repeat.
     """
-    opening = pattern(r'\s*(?:```\w*\s*)?(?:\[\s*)?(?=\{\s*")').match(text)
+    opening = pattern(r'\s*(?:(?:```\w*|(?://|#).*\n)\s*){0,3}(?:\[\s*)?(?=\{\s*")').match(text)
     if opening is None or not pattern(rf'"format"\s*:\s*"{FORMAT}"').search(text):
         return None
     try:

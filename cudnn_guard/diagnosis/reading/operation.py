@@ -21,7 +21,7 @@ _DTYPES = {
     "bfloat16": r"\b(?:bf16|bfloat16)\b(?!['\"]?[ :=]{1,3}false)",
     "float16": r"\b(?:fp16|float16|half|cudnn_data_half)\b(?!['\"]?[ :=]{1,3}false| of| the| an? )",
 }
-_ERROR = r"cudnn_status_(?!success)|unable to find an? |cuda error|cudnn (?:frontend )?error"
+_ERROR = r"cudnn_status_(?!success)|unable to find an? |cuda error|cudnn (?:frontend )?error|out of memory|mha_graph"
 
 _COUNT = r"(\d{1,3}(?:,\d{3}){1,3}|\d{1,10}k?)\b(?!\.\d)"
 _OF = r"(?: (?:of|is|to|was|over|above|exceeds|than|about|around|larger|greater|more|longer)){0,3}['\"]?[ :=>]{1,4}"
@@ -33,6 +33,7 @@ _SHAPE = (
 )
 _NOT_SHAPES = r"oom when allocating tensor with shape ?\[[\d,]+|stride\w?[ :=(\[]{1,5}[\d, ]+|milestones\W{1,6}[\d, ]+"
 _MOST_SHAPES = 16
+_NEAR = 2000  # characters
 
 
 def read_operation(text: str) -> Operation:
@@ -54,11 +55,11 @@ def read_operation(text: str) -> Operation:
 def _kind(text: str) -> str | None:
     """The kind that is named closest to the error, as a traceback's last frame is."""
     error = pattern(_ERROR).search(text)
-    place = error.start() if error else len(text)
+    place, reach = (error.start(), _NEAR) if error else (0, len(text))
     mentions = [
         (place - match.end() if match.start() < place else 2 * (match.start() - place), kind)
         for kind, expression in _KINDS.items()
-        for match in pattern(expression).finditer(text, max(0, place - 2000), place + 2000)
+        for match in pattern(expression).finditer(text, max(0, place - reach), place + reach)
     ]
     return min(mentions)[1] if mentions else None
 

@@ -31,7 +31,7 @@ def clues(case: Case) -> Iterator[Clue]:
         yield Clue("size_limit", weight, *exceeded)
     elif not case.live and case.matches(_SIZE_IN_WORDS):
         yield Clue("size_limit", FAIR, "The report speaks of sizes at the limit of 32-bit indexing.")
-    elif case.live and case.facts.operation.shapes:
+    elif case.live and case.facts.operation.kind and case.facts.operation.shapes:
         yield Clue("size_limit", -WEAK)
 
 
