@@ -23,7 +23,7 @@ _DISK_BYTES_A_SECOND = 5e8
 
 _WRITE_PAUSE = 30  # times what a write takes
 _SHORTEST_PERIOD = 1.0
-_LONGEST_PERIOD = 300.0
+_LONGEST_PERIOD = 120.0
 
 
 class Cadence:

@@ -56,7 +56,6 @@ class Copies:
         self._queued: Copy | None = None
         self._buffers: list[Buffers] = []
         self._stalled: Copy | None = None
-        self._size = 0
         self._last_error = ""
 
     def free_buffers(self) -> Buffers | None:
@@ -70,14 +69,13 @@ class Copies:
         for buffers in self._buffers:
             if buffers not in busy:
                 return buffers
-        memory.require(self._size, 1)
+        memory.require(max((buffers.size for buffers in self._buffers), default=0), 1)
         self._buffers.append(Buffers())
         return self._buffers[-1]
 
     def keep(self, copy: Copy, write: bool) -> None:
         self._kept = (copy, *(other for other in self._kept if other.steps != copy.steps))
         self.draft = None
-        self._size = sum(buffer.nbytes for buffer, _ in copy.buffers.origins())
         if write and self._queued is None:
             self._queued = copy
             try:
@@ -115,33 +113,22 @@ class Copies:
             return [f"Rescue could not finish writing to {self._directory.path}: the disk does not answer."]
 
     def _flush(self) -> list[str]:
-        self._flushing = candidates = tuple(copy for copy in (self.draft, *self._kept) if copy)
+        draft = self.draft
+        self._flushing = candidates = tuple(copy for copy in (draft, *self._kept) if copy)
         sentences: list[str] = []
         wanted = copies_kept(self._directory.world)
-        try:
-            if candidates:
-                candidates[0].has_arrived(_PATIENCE)
-            for copy in candidates:
-                if copy.has_arrived():
-                    self._write(copy)
-                    sentences.append(_describe(copy))
-                    wanted -= copy.settled and copy in self._kept
-                    if not wanted or (copy.settled and self._directory.world == 1):
-                        break
-        except Exception as error:
-            sentences.append(self._describe_failure(error))
-        finally:
-            self._flushing = ()
-        return sentences
+        for copy in candidates:
+            if wanted and copy.has_arrived(_PATIENCE if copy is candidates[0] else 0.0):
+                failure = self._write(copy)
+                sentences.append(failure or _describe(copy))
+                # Other ranks may have no such draft.
+                wanted -= not failure and copy.settled and (copy is not draft or self._directory.world == 1)
+        self._flushing = ()
+        return list(dict.fromkeys(sentences))
 
     def _write_queued(self, copy: Copy) -> None:
         def write() -> str:
-            try:
-                if self._queued is copy:
-                    self._write(copy)
-            except Exception as error:
-                return self._describe_failure(error)
-            return ""
+            return (self._write(copy) or self._directory.absentees()) if self._queued is copy else ""
 
         with contextlib.suppress(deadline.Overdue):
             if copy.has_arrived(_BACKGROUND_PATIENCE):
@@ -152,27 +139,30 @@ class Copies:
         if self._queued is copy:
             self._queued = None
 
-    def _write(self, copy: Copy) -> None:
+    def _write(self, copy: Copy) -> str:
+        """Returns a sentence if it fails."""
+
         def save(file: BinaryIO) -> None:
             torch.save(copy.contents, file)
             if not copy.has_arrived():
                 raise RuntimeError("the copy was replaced while it was being written")
 
-        if copy.path is None:
-            copy.path = self._directory.write(copy.steps, copy.settled, save)
-            self._directory.prune()
+        try:
+            if copy.path is None:
+                copy.path = self._directory.write(copy.steps, copy.settled, save)
+                with contextlib.suppress(OSError):
+                    self._directory.prune()
+        except Exception as error:
+            cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save wraps it
+            return f"Rescue could not write to {self._directory.path}: {getattr(cause, 'strerror', None) or cause}."
+        return ""
 
     def _subject(self) -> str:
         """Calls with the same subject take turns."""
         return f"rescue in {self._directory.path}"
 
     def _write_deadline(self) -> float:
-        size = max((sum(b.nbytes for b, _ in self.draft.buffers.origins()) if self.draft else 0), self._size)
-        return _WRITE_SECONDS + 3 * size / _WRITE_BYTES_A_SECOND
-
-    def _describe_failure(self, error: BaseException) -> str:
-        cause = error.__context__ if isinstance(error.__context__, OSError) else error  # torch.save hides a full disk
-        return f"Rescue could not write to {self._directory.path}: {getattr(cause, 'strerror', None) or cause}."
+        return _WRITE_SECONDS + sum(buffers.size for buffers in self._buffers) / _WRITE_BYTES_A_SECOND
 
 
 def _describe(copy: Copy) -> str:

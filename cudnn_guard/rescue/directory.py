@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -85,6 +86,16 @@ class Directory:
             log("WARNING", f"Rescue: no step in {self.path} was written by every rank, so the run starts afresh.")
         return None
 
+    def absentees(self, present: Collection[int] = ()) -> str:
+        """A sentence if some rank has left no sign here."""
+        for rank in range(self.world):
+            if rank != self.rank and rank not in present and not os.path.exists(self._record(rank)):
+                return (
+                    f"Rescue cannot resume from {self.path}: rank {rank} has never used it. Every rank needs a "
+                    "Rescue, and all of them the same directory on a shared file system."
+                )
+        return ""
+
     def prune(self) -> None:
         entries = self._entries()
         complete = self._complete(entries)[:_KEPT]
@@ -150,11 +161,5 @@ class Directory:
                     f"{entry.path} was written by a job of {entry.world} ranks, and this one has {self.world}. "
                     "Start as many ranks as before, or use another directory."
                 )
-        if entries:
-            present = {entry.rank for entry in entries}
-            for rank in range(self.world):
-                if rank not in present and not self._record(rank).exists():
-                    raise ValueError(
-                        f"Rank {rank} has never used {self.path}. Every rank needs a Rescue, and all of them the "
-                        "same directory on a shared file system."
-                    )
+        if entries and (problem := self.absentees({entry.rank for entry in entries})):
+            raise ValueError(problem)

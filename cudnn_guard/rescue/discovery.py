@@ -44,7 +44,7 @@ class _DiscoveringJob(Job):
 
     def _set_up(self) -> None:
         self._claim()
-        self.prepare()
+        self.prepare(self.objects.measure())
         self._take_place()
         self.progress.caveats.append(_CAVEAT)
 

@@ -32,7 +32,7 @@ class FaultRecord:
             return []
         return [
             f"This is a repeating fault: it also came after {steps} steps before the last restart, so another restart "
-            "will not help.",
+            "is unlikely to help.",
             "Suspect that step's batch or code rather than the hardware: resume with CUDA_LAUNCH_BLOCKING=1 to find "
             "the operation, check the batch's labels and indices, then mend or skip it.",
         ]

@@ -15,6 +15,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from cudnn_guard.reporting.log import log
+from cudnn_guard.rescue import shutdown
 from cudnn_guard.rescue.job import Job
 from cudnn_guard.rescue.objects import identity, innermost
 from cudnn_guard.rescue.rounds import Rounds
@@ -45,6 +46,7 @@ class _Thread(threading.local):
     depth = 0
     decorated = False  # the outermost guard, which decides what a step is
     trained = False
+    unproven = False
     updates = 0
 
 
@@ -62,13 +64,15 @@ def _contained(method: Callable[Concatenate[RescueHooks, P], None]) -> Callable[
             with self._lock:
                 method(self, *args, **kwargs)
         except Exception as error:
+            if shutdown.is_from_a_handler(error):
+                raise
             self._warn(f"Rescue could not take a copy: {type(error).__name__}: {error}".splitlines()[0])
 
     return hook
 
 
 class RescueHooks:
-    """None of the methods raises."""
+    """None of the methods raises an error of its own."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
@@ -79,7 +83,7 @@ class RescueHooks:
         self._blocks = 0  # outermost `with` blocks that are open, in any thread
         self._trainer: int | None = None  # the thread of the latest step
         self._rounds: Rounds | None = None  # while a `with` block is what marks the steps
-        self._unproven = 0  # forwards in eval mode with gradients, since the last step
+        self._unproven = False  # a forward in eval mode with gradients has run since the last step
         self._unproven_calls = 0  # decorated calls that held nothing else
         self._stray_updates = 0  # since the last step
         self._sees_forwards = False
@@ -96,7 +100,7 @@ class RescueHooks:
         thread.depth += 1
         if thread.depth > 1:
             return
-        thread.decorated, thread.trained, thread.updates = decorated, False, 0
+        thread.decorated, thread.trained, thread.unproven, thread.updates = decorated, False, False, 0
         if not decorated:
             self._blocks += 1
         elif self._is_between_steps():
@@ -121,7 +125,7 @@ class RescueHooks:
             else:
                 progress.in_step = False
         elif self._is_between_steps():
-            self._unproven_calls += thread.decorated and self._unproven > 0
+            self._unproven_calls += thread.decorated and thread.unproven
             progress.retreat()
 
     @_contained
@@ -139,7 +143,7 @@ class RescueHooks:
             return
         if torch.is_grad_enabled():
             self._job.objects.notice(module)
-            self._unproven += 1
+            self._unproven = self._thread.unproven = True
         if self._is_between_steps():
             progress.pass_by(module, self._in_call())
 
@@ -163,7 +167,7 @@ class RescueHooks:
     def restore(self) -> int:
         with self._lock:
             steps = self._job.restore()
-            self._rounds, self._unproven, self._interrupted = None, 0, False
+            self._rounds, self._unproven, self._interrupted = None, False, False
         return steps
 
     def _in_call(self) -> bool:
@@ -251,7 +255,7 @@ class RescueHooks:
         self._finish(1)
 
     def _finish(self, count: int) -> None:
-        self._unproven = self._unproven_calls = self._stray_updates = 0
+        self._unproven, self._unproven_calls, self._stray_updates = False, 0, 0
         if self._interrupted:
             self._job.progress.doubt(_FAILED)
         self._job.finish(count)

@@ -25,9 +25,8 @@ class Job:
         self._refusal = ""
         self.progress = Progress(objects, self._copies, every)
 
-    def prepare(self) -> None:
-        """Raise now whatever would otherwise come to light at the crash."""
-        size = self.objects.measure()
+    def prepare(self, size: int) -> None:
+        """Raise now whatever would otherwise come to light at the crash. `size` is one copy's, in bytes."""
         self.directory.open(size)
         # One more copy than is kept, so that a fault during a copy leaves the others good.
         memory.require(size, copies_kept(self.directory.world) + 1, memory.local_ranks())

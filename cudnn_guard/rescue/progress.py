@@ -58,9 +58,11 @@ class Progress:
         self._expected = (resumed["random"], resumed["next_step"]) if resumed and resumed["next_step"] else None
 
         self._epochs: dict[str, int] = {}  # the schedulers' at the start of the latest step
+        self._epochs_at_end: dict[str, int] = {}
+        self._schedules_in_step: bool | None = None
         self._validating = False
         self._disturbed = False  # validation has drawn random numbers, or run in training mode
-        self._maybe_logging: tuple[bool, Any] | None = None
+        self._maybe_logging: tuple[Contents, bool] | None = None  # a copy that may have come too soon
 
     def approach(self) -> None:
         """A decorated call begins, which may turn out to be the next step."""
@@ -104,7 +106,7 @@ class Progress:
         self._began = time.monotonic()
         self._openers, self._calls = self._calls, set()
         draft, self._draft = self._draft, None
-        previous_epochs, self._epochs = self._epochs, self._objects.epochs()
+        self._epochs = self._objects.epochs()
         if not self.started:
             self.started = True
             self._start(updated)
@@ -116,18 +118,23 @@ class Progress:
                 self._owed = True
                 return
             draft.take(self.spent, self._cadence)
-        next_step = {"updated": updated, "random": resumption.current_random(), "fingerprints": self._changeable()}
-        self._copies.keep(draft.as_copy(True, **self._notes(), next_step=next_step), draft.write)
-        if self._epochs and self._epochs == previous_epochs and not self._early:
-            self._maybe_logging = draft.write, next_step["random"]
+        next_step = resumption.landmark(updated, self._changeable())
+        copy = draft.as_copy(True, **self._notes(), next_step=next_step)
+        self._copies.keep(copy, draft.write)
+        if self._epochs == self._epochs_at_end and not (self._early or self._schedules_in_step):
+            self._maybe_logging = copy.contents, draft.write
 
     def go_on(self) -> None:
         """One more training forward in a `with` block's step."""
-        if self._maybe_logging and self._objects.epochs() != self._epochs:
-            # The scheduler has stepped only now, so the forward that seemed to begin this step was the last one's.
-            (write, random), self._maybe_logging = self._maybe_logging, None
+        if not self._maybe_logging or self._objects.epochs() == self._epochs:
+            return
+        (contents, write), self._maybe_logging = self._maybe_logging, None
+        scalers = self._objects.of_type(torch.amp.GradScaler)
+        # The scheduler has stepped only now. Unless a scaler skipped an update, the forward that seemed to begin this
+        # step was the last one's logging.
+        if all(scaler.state_dict() == contents["objects"][name] for name, scaler in scalers.items()):
             if self._open(write) and self._draft:
-                self._draft.random = random
+                self._draft.random = contents["next_step"]["random"]
             self._calls = self._openers or set()
             self.begin()
 
@@ -138,6 +145,9 @@ class Progress:
     def finish(self, count: int, copy: bool) -> None:
         """The step has ended, with `count - 1` skipped ones before it."""
         self.steps += count
+        self._epochs_at_end = self._objects.epochs()
+        if self._schedules_in_step is None:  # the first step has no earlier one's logging before it
+            self._schedules_in_step = count == 1 and self._epochs_at_end != self._epochs
         self.in_step = self._validating = self._disturbed = False
         self._maybe_logging = None
         due, write = self._cadence.plan(self.steps) if copy else (False, False)

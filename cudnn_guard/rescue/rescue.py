@@ -38,8 +38,10 @@ class Rescue:
         self, directory: str | os.PathLike[str], objects: Mapping[str, object], every: int | None = None
     ) -> None:
         _check_objects(objects)
-        job = Job(as_path(directory), Objects(objects), _as_interval(every))
-        job.prepare()
+        path, given, interval = as_path(directory), Objects(objects), _as_interval(every)
+        size = given.measure()
+        job = Job(path, given, interval)
+        job.prepare(size)
         self._hooks = RescueHooks(job)
 
     def restore(self) -> int:

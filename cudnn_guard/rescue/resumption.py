@@ -33,12 +33,23 @@ def same_random(first: Any, second: Any) -> bool:
     return all(first[key] == second[key] for key in first if first[key] and second[key])
 
 
+def landmark(updated: bool, fingerprints: dict[str, str]) -> dict[str, Any]:
+    """What `rejoin` will compare with. `updated`: the step was first seen at its optimizer's step."""
+    return {
+        "updated": updated,
+        "random": current_random(),
+        "fingerprints": fingerprints,
+        "torch": str(torch.__version__),
+    }
+
+
 def rejoin(restored_random: Any, saved: dict[str, Any], fingerprints: dict[str, str]) -> list[str]:
     """Put the generators where they were at this point of the saved run, and name whatever differs from it."""
     differences = [
         f"The state of {name!r} is not what it was at this point of the saved run."
         for name, fingerprint in fingerprints.items()
-        if saved["fingerprints"].get(name, fingerprint) != fingerprint
+        # Optimizers and schedulers gain keys from one release of torch to the next.
+        if saved["torch"] == str(torch.__version__) and saved["fingerprints"].get(name, fingerprint) != fingerprint
     ]
     now = current_random()
     if not same_random(now, saved["random"]):

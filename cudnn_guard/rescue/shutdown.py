@@ -8,6 +8,7 @@ import ctypes
 import os
 import signal
 import threading
+import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -26,9 +27,11 @@ class _Handler:
         self.previous = previous
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        _on_sigterm()
-        if callable(self.previous):
-            self.previous(number, frame)
+        try:
+            _on_sigterm()
+        finally:
+            if callable(self.previous):
+                self.previous(number, frame)
 
 
 def watch(copies: Copies) -> None:
@@ -51,6 +54,13 @@ def watch(copies: Copies) -> None:
         threading.Thread(target=_listen, args=(reader, _wakeup[2]), name="cudnn_guard SIGTERM", daemon=True).start()
 
 
+def is_from_a_handler(error: BaseException) -> bool:
+    """Whether one of the program's signal handlers raised this, in whatever code happened to be running."""
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(handler, "__code__", None) for handler in (*handlers, _Handler.__call__)]
+    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
 def _listen(reader: int, earlier_listener: int) -> None:
     while numbers := os.read(reader, 64):
         if earlier_listener != -1:
@@ -61,14 +71,13 @@ def _listen(reader: int, earlier_listener: int) -> None:
 
 
 def _on_sigterm() -> None:
-    try:
-        _write_all("WARNING", "SIGTERM: ")
-    finally:
-        handler = signal.getsignal(signal.SIGTERM)
-        if isinstance(handler, _Handler) and handler.previous == signal.SIG_DFL:
-            # `signal.signal` is for the main thread alone.
-            ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, None)
-            os.kill(os.getpid(), signal.SIGTERM)
+    # In the main thread another handler may interrupt this, as a DataLoader's does when its workers get the same
+    # SIGTERM. The process must then live until the listener has written.
+    _write_all("WARNING", "SIGTERM: ")
+    handler = signal.getsignal(signal.SIGTERM)
+    if isinstance(handler, _Handler) and handler.previous == signal.SIG_DFL:
+        ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, None)  # `signal.signal` is for the main thread alone
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _write_all(level: str = "INFO", prefix: str = "") -> None:

@@ -22,6 +22,7 @@ class Buffers:
 
     def __init__(self) -> None:
         self.serial = 0  # names the copy that is here; 0 while that is being overwritten
+        self.size = 0  # bytes
         self.allocated = False  # whether the latest copy needed new memory
         self._sections: dict[str, list[torch.Tensor]] = {}
         self._origins: dict[str, list[torch.device]] = {}
@@ -58,9 +59,10 @@ class Buffers:
         number that a kernel writes after the transfers, so it reaches the host only if the context outlived them.
         """
         serial = next(_serials)
-        awaited = []
+        origins, awaited = self.origins(), []
+        self.size = sum(buffer.nbytes for buffer, _ in origins)
         with torch.inference_mode(False):
-            for device in {device for _, device in self.origins() if device.type == "cuda"}:
+            for device in {device for _, device in origins if device.type == "cuda"}:
                 if device not in self._receipts:
                     self._receipts[device] = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
                 stamp = torch.full((1,), serial, dtype=torch.int64, device=device)
