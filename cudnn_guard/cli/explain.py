@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,9 +57,16 @@ def main(args: argparse.Namespace) -> int:
         output = f"Read from the text: {read or 'no versions and no GPU model'}\n\n{format_findings(findings)}"
     else:
         output = _NOTHING_FOUND
-    encoding = sys.stdout.encoding or "utf-8"
-    print(output.encode(encoding, "replace").decode(encoding))
+    _show(output)
     return FOUND if findings else NO_GPU_ERROR
+
+
+def _show(output: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(output.encode(encoding, "replace").decode(encoding), flush=True)
+    except BrokenPipeError:  # as with `| head`; Python would try to flush once more at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _read(file: str) -> str:

@@ -9,8 +9,8 @@ _REMEDIES = {
     "split_batch": r"\b(?:smaller|reduc\w+|decreas\w+|lower\w*|halv\w+) (?:the |my )?"
     r"(?:batch(?:es|[ _]?sizes?)?|(?:image |input )?(?:sizes?|resolution)|images?|inputs?|crops?)"
     r"(?: from \d+)?(?: to \d+| of \d+)?|batch[ _]?size(?: of| to| as| =|=)? ?[1248]\b",
-    "disable_cudnn": r"cudnn\.enabled ?= ?false|\b(?:disabl\w+|without|turn\w+ off) cudnn|cudnn (?:is )?(?:off|disabled)"
-    r"|enable_cudnn_sdp\(false\)",
+    "disable_cudnn": r"cudnn\.enabled ?= ?false|\b(?:disabl\w+|without|turn\w+ off) cudnn"
+    r"|cudnn (?:is )?(?:off|disabled)|enable_cudnn_sdp\(false\)",
     "release_memory": r"empty_cache(?:\(\))?",
 }
 _FILL = r",? (?:(?:it|this|that|which|and|but|then|everything|training|the error|the problem|the issue) ){0,3}"
