@@ -1,5 +1,6 @@
 import pytest
 import torch
+from loguru import logger
 
 
 def pytest_collection_modifyitems(items):
@@ -7,3 +8,18 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """The models are tiny, and the tests run side by side."""
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
+def logs():
+    """The text of each log record."""
+    records = []
+    sink = logger.add(lambda message: records.append(message.record["message"]), level="INFO")
+    yield records
+    logger.remove(sink)

@@ -1,0 +1,157 @@
+"""`@cudnn_guard`"""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, TypeVar, overload
+
+import wrapt
+from torch.nn import Module
+
+from cudnn_guard.guard import options
+from cudnn_guard.guard.calling import Guard
+from cudnn_guard.recovery.scope import REMEDIES
+from cudnn_guard.replay.batches import Accumulate, Merge, Split
+from cudnn_guard.replay.journal import Stateful
+from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.rescue import Rescue
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+if TYPE_CHECKING:  # wrapt has types from version 2 only
+    FunctionWrapper: Any = object
+else:
+    FunctionWrapper = wrapt.FunctionWrapper
+
+
+class _Guarded(FunctionWrapper):  # type: ignore[misc]
+    """wrapt's wrapper binds as the function does and keeps its signature, but can be neither copied nor pickled."""
+
+    def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
+        guard = Guard(function, **given)
+        super().__init__(function, guard.call_async if inspect.iscoroutinefunction(function) else guard.call)
+        self._self_given = given
+
+    def __copy__(self) -> _Guarded:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Guarded:
+        function = copy.deepcopy(self.__wrapped__, memo)  # a bound method follows its object
+        if function is self.__wrapped__:
+            return self
+        return _Guarded(function, {**self._self_given, "state": copy.deepcopy(self._self_given["state"], memo)})
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        name = getattr(self.__wrapped__, "__qualname__", "")
+        module = sys.modules.get(getattr(self.__wrapped__, "__module__", ""))
+        if reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module) is self:
+            return name
+        return _Guarded, (self.__wrapped__, self._self_given)
+
+
+@overload
+def cudnn_guard(function: F, /) -> F: ...
+
+
+@overload
+def cudnn_guard(
+    function: F,
+    /,
+    *,
+    on_incident: Callable[[Incident], object] | None = ...,
+    remedies: Iterable[str] = ...,
+    exact_only: bool = ...,
+    min_batch: int = ...,
+    report_dir: str | os.PathLike[str] | None = ...,
+    rescue: Rescue | None = ...,
+    state: Iterable[Stateful] = ...,
+    accumulate: Accumulate | None = ...,
+    split: Split | None = ...,
+    merge: Merge | None = ...,
+    check_finite: bool = ...,
+) -> F: ...
+
+
+@overload
+def cudnn_guard(
+    *,
+    on_incident: Callable[[Incident], object] | None = ...,
+    remedies: Iterable[str] = ...,
+    exact_only: bool = ...,
+    min_batch: int = ...,
+    report_dir: str | os.PathLike[str] | None = ...,
+    rescue: Rescue | None = ...,
+    state: Iterable[Stateful] = ...,
+    accumulate: Accumulate | None = ...,
+    split: Split | None = ...,
+    merge: Merge | None = ...,
+    check_finite: bool = ...,
+) -> Callable[[F], F]: ...
+
+
+def cudnn_guard(
+    function: Any = None,
+    /,
+    *,
+    on_incident: Callable[[Incident], object] | None = None,
+    remedies: Iterable[str] = REMEDIES,
+    exact_only: bool = False,
+    min_batch: int = 1,
+    report_dir: str | os.PathLike[str] | None = None,
+    rescue: Rescue | None = None,
+    state: Iterable[Stateful] = (),
+    accumulate: Accumulate | None = None,
+    split: Split | None = None,
+    merge: Merge | None = None,
+    check_finite: bool = False,
+) -> Any:
+    """Recover from cuDNN errors and lack of memory in a function, a method or a coroutine.
+
+    It does all that `safe_cudnn` does. What is left, it cures by rolling back and calling the function again, but
+    never after an update or on other data. The first six options are those of `safe_cudnn`.
+
+    Args:
+        state: More objects with `state_dict()` to roll back before a second call.
+        accumulate: States that the function runs forward and backward, makes no update, and that its loss is the
+            "mean" or the "sum" over the batch. Short of memory, it is then called once for each piece of the batch.
+        split: `split(args, kwargs, count)` returns about `count` pieces, each as `(args, kwargs, weight)`.
+        merge: `merge(results, weights)` joins what the function returned for the pieces.
+        check_finite: Also treat non-finite gradients or outputs as a possible cuDNN fault. This synchronises.
+    """
+    given: dict[str, Any] = {
+        "on_incident": on_incident,
+        "remedies": tuple(options.remedies_from(remedies)),
+        "exact_only": exact_only,
+        "min_batch": min_batch,
+        "report_dir": report_dir,
+        "rescue": rescue,
+        "check_finite": check_finite,
+    }
+    options.settings_from(**given)
+    given.update(state=options.state_from(state), recipe=options.recipe_from(accumulate, split, merge))
+    return partial(_decorate, given) if function is None else _decorate(given, function)
+
+
+def _decorate(given: dict[str, Any], function: Any) -> Any:
+    plain = getattr(function, "__func__", function)
+    if isinstance(function, (Module, type)):
+        raise TypeError(
+            "@cudnn_guard goes on a function or a method, not on a module or a class. Decorate its `forward` or the "
+            "step that calls it, or call it inside `with safe_cudnn():`."
+        )
+    if not callable(plain):
+        raise TypeError(f"@cudnn_guard needs a function, and takes its options by keyword; it got {function!r}")
+    unwrapped = inspect.unwrap(plain)
+    if any(inspect.isgeneratorfunction(each) or inspect.isasyncgenfunction(each) for each in (plain, unwrapped)):
+        raise TypeError(
+            "@cudnn_guard cannot guard a generator, whose body runs after the call has returned. Decorate the "
+            "function that it calls for each item, or put `with safe_cudnn():` inside it."
+        )
+    if given["recipe"] is not None and inspect.iscoroutinefunction(plain):
+        raise TypeError("accumulate=, split= and merge= need a plain function, not a coroutine")
+    return _Guarded(function, given)

@@ -1,0 +1,123 @@
+"""RNNs, LSTMs and GRUs."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudnn_guard import torch_private
+from cudnn_guard.diagnosis.facts import Operation
+from cudnn_guard.ops.call import Call
+from cudnn_guard.ops.operation import MAX_GRID, Op
+from cudnn_guard.recovery import flags
+from cudnn_guard.recovery.fault import Refusal
+
+_OPTIONS = ("hx", "weight", "has_biases", "num_layers", "dropout", "train", "bidirectional")
+PADDED = ("input", *_OPTIONS, "batch_first")
+PACKED = ("input", "batch_sizes", *_OPTIONS)
+_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # as cuDNN numbers them
+
+
+class Rnn(Op):
+    """The limit is on time, not on the batch, so that is what gets cut."""
+
+    axis_name = "time"
+
+    def weight(self, call: Call) -> Any:
+        return call["weight"] and call["weight"][0]
+
+    def size(self, call: Call) -> int:
+        packed = call["batch_sizes"] is not None and len(call["batch_sizes"])
+        return packed or int(call["input"].shape[1 if call["batch_first"] else 0])
+
+    def length(self, call: Call) -> int:
+        steps = self.size(call)
+        return steps if self.phase == "forward" and call["batch_sizes"] is None and steps > MAX_GRID // 2 else 0
+
+    def smallest_piece(self, min_batch: int) -> int:
+        return MAX_GRID // 8
+
+    def pieces_needed(self, call: Call) -> int:
+        return -(-self.size(call) // MAX_GRID)
+
+    def caveats(self, call: Call) -> list[str]:
+        if _drops(call) and (call["input"].is_cuda or self.length(call)):
+            return ["The dropout between the RNN's layers draws other masks than cuDNN would have."]
+        return []
+
+    def describe(self, call: Call, operation: Operation) -> Operation:
+        return replace(operation, sequence_length=self.size(call))
+
+    def in_pieces(self, call: Call, count: int) -> Any:
+        time = 1 if call["batch_first"] else 0
+        state = call["hx"] if isinstance(call["hx"], (tuple, list)) else (call["hx"],)
+        if not call["bidirectional"]:
+            output, state = _along_time(call, call["input"], state, time, count)
+            return (output, *state)
+        # A layer needs both directions of the layer below, whole, so each direction of each layer runs alone.
+        runs = 2 * call["num_layers"]
+        share = len(call["weight"]) // runs
+        sequence, outputs, finals = call["input"], [], []
+        for run in range(runs):
+            weights = call["weight"][run * share : (run + 1) * share]
+            alone = call.but(weight=weights, num_layers=1, dropout=0.0, bidirectional=False)
+            first = tuple(part[run : run + 1] for part in state)
+            with warnings.catch_warnings():  # cuDNN copies these few weights, and says so
+                warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
+                output, final = _along_time(alone, sequence.flip(time) if run % 2 else sequence, first, time, count)
+            outputs.append(output.flip(time) if run % 2 else output)
+            finals.append(final)
+            if run % 2:
+                sequence, outputs = torch.cat(outputs, -1), []
+                if run < runs - 1:
+                    sequence = torch.dropout(sequence, call["dropout"], call["train"])
+        return (sequence, *(torch.cat(parts) for parts in zip(*finals, strict=True)))
+
+
+class CudnnRnnBackward(Rnn):
+    def without_cudnn(self, call: Call) -> Any:
+        """cuDNN's saved state is of no use to torch's own kernels, so the forward is computed again."""
+        if _drops(call):
+            raise Refusal("only cuDNN knows the dropout masks of this RNN")
+        with torch_private.autograd_inside_kernel(), flags.layers_off:
+            sequence, *rest = (_leaf(tensor) for tensor in (call["input"], call["hx"], call["cx"], *call["weight"]))
+            hx, cx, *weights = rest
+            state = (hx, cx) if _MODES[call["mode"]] == "lstm" else hx
+            has_biases = call["weight_stride0"] >= 4
+            options = (state, weights, has_biases, call["num_layers"], 0.0, False, call["bidirectional"])
+            function = getattr(torch_private.RNN_NAMESPACE, _MODES[call["mode"]])
+            if call["batch_sizes"]:
+                outputs = function(sequence, torch.tensor(call["batch_sizes"], device="cpu"), *options)
+            else:
+                outputs = function(sequence, *options, call["batch_first"])
+            incoming = (call["grad_output"], call["grad_hy"], call["grad_cy"])
+            pairs = [(output, grad) for output, grad in zip(outputs, incoming, strict=False) if grad is not None]
+            leaves = [leaf for leaf in (sequence, *rest) if leaf is not None]
+            found = iter(
+                torch.autograd.grad([o for o, _ in pairs], leaves, [g for _, g in pairs], materialize_grads=True)
+            )
+        grads = [None if leaf is None else next(found) for leaf in (sequence, *rest)]
+        return (*grads[:3], grads[3:])
+
+
+def _along_time(
+    call: Call, sequence: Tensor, state: tuple[Tensor, ...], time: int, count: int
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    outputs = []
+    for piece in sequence.chunk(count, time):
+        output, *carried = call.but(input=piece, hx=state if len(state) > 1 else state[0])()
+        outputs.append(output)
+        state = tuple(carried)
+    return torch.cat(outputs, time), state
+
+
+def _drops(call: Call) -> bool:
+    return bool(call["train"] and call["dropout"] and call["num_layers"] > 1)
+
+
+def _leaf(tensor: Tensor | None) -> Any:
+    return None if tensor is None else tensor.detach().requires_grad_()

@@ -1,0 +1,76 @@
+"""Wrappers around torch's functions while a guard is entered. Plain closures cost the least."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+
+from cudnn_guard import torch_private
+from cudnn_guard.ops import catalogue, plans, rnn, shields
+from cudnn_guard.ops.call import Call
+from cudnn_guard.ops.guarded import GuardedCall
+from cudnn_guard.ops.operation import Op
+from cudnn_guard.recovery import scope
+from cudnn_guard.recovery.patches import Patch
+from cudnn_guard.recovery.scope import position
+from cudnn_guard.torch_private import saved_tensor_hooks
+
+_planned = plans.plans.entries
+
+
+def patches() -> list[Patch]:
+    return [
+        Patch(module, name, lambda original, patch, op=op, names=names: _wrap(original, patch, op, names))  # type: ignore[misc]
+        for module, name, op, names in catalogue.FUNCTIONS
+        if hasattr(module, name)
+    ]
+
+
+def _wrap(original: Callable[..., Any], patch: Patch, op: Op, names: tuple[str, ...]) -> Callable[..., Any]:
+    always = op is catalogue.RNN  # it may have been told to avoid cuDNN, and one call is a lot of work
+
+    def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GuardedCall | None:
+        current = None if position.in_op else scope.current()
+        if current is None or torch_private.is_tracing():
+            return None
+        packed = op is catalogue.RNN and len(args) > 3 and isinstance(args[3], (list, tuple))
+        call = Call(visibly if has_torch_function(args) else original, args, kwargs, rnn.PACKED if packed else names)
+        if not isinstance(call[names[0]], (Tensor, list)):
+            return None
+        return GuardedCall(op, call, current, plans.owner_of(op, call, current))
+
+    def visibly(*args: Any, **kwargs: Any) -> Any:
+        # A tensor subclass or a mode gets the original, and may compare it with what it finds in torch.
+        with patch.lifted():
+            return original(*args, **kwargs)
+
+    def carefully(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guarded = prepare(args, kwargs)
+        if guarded is None:
+            return (visibly if has_torch_function(args) else original)(*args, **kwargs)
+        result = guarded.run()
+        if torch.is_grad_enabled() and (not position.quiet or plans.failed_in_backward(guarded.owner)):
+            shields.shield(result, guarded.call, guarded.scope, guarded.owner)
+        return result
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(*args, **kwargs)
+        if always or not position.quiet or _planned or has_torch_function(args) or saved_tensor_hooks():
+            return carefully(args, kwargs)
+        try:
+            return original(*args, **kwargs)
+        except RuntimeError as error:
+            if (guarded := prepare(args, kwargs)) is None or (fault := guarded.examine(error)) is None:
+                raise
+        return guarded.recover(fault)
+
+    torch_private.hide_from_dynamo(wrapper.__code__, callees_too=True)
+    wrapper.__name__ = wrapper.__qualname__ = patch.name
+    wrapper.__doc__ = original.__doc__
+    return wrapper if torch_private.introduce_to_torchscript(wrapper, original, patch.name) else original

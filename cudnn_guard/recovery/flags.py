@@ -1,0 +1,44 @@
+"""Turning cuDNN off for a while. The flags belong to the process, so their users are counted."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+
+import torch
+
+from cudnn_guard import torch_private
+
+
+class _Switch:
+    # `cudnn.flags()` would also reset `deterministic` and TF32, and so change results.
+    def __init__(self, read: Callable[[], bool], write: Callable[[bool], None]) -> None:
+        self._read, self._write = read, write
+        self._lock = threading.RLock()
+        self._users = 0
+        self._before = True
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._users:
+                self._before = bool(self._read())
+            self._users += 1
+            self._write(False)
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._write(self._before)
+
+
+layers_off = _Switch(lambda: bool(torch.backends.cudnn.enabled), torch_private.set_cudnn_enabled)
+attention_off = _Switch(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp)
+
+
+@contextlib.contextmanager
+def cudnn_off() -> Iterator[None]:
+    """Attention has a flag of its own, and ignores the other."""
+    with layers_off, attention_off:
+        yield

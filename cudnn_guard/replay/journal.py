@@ -1,0 +1,224 @@
+"""What a decorated call has done so far: enough to take it back, and to tell whether a second call does the same."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from cudnn_guard import torch_private
+from cudnn_guard.recovery import finite, ranks, trees
+from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature
+from cudnn_guard.recovery.randomness import RandomState
+from cudnn_guard.recovery.snapshot import Snapshot
+from cudnn_guard.replay.backward import Backward
+from cudnn_guard.replay.gradients import GradientLog
+
+_MAX_CALLS = 256
+_MAX_KEPT_BYTES = 64 * 2**20  # of model inputs that only the guard may be holding
+OTHER_DATA = "the second call gave the model other inputs than the first: it fetches its own batch or changes it"
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
+
+
+@dataclass(slots=True)
+class Sighting:
+    """A model call, without the activations that it was given."""
+
+    module: Module
+    signature: Signature
+    inputs: list[tuple[Callable[[], Tensor | None], int] | None]
+
+
+class Journal:
+    obstacle: str | None = None  # why the function cannot be called again
+    ddp: Any = None  # the DDP whose forward has returned
+    _completed = 0  # backward passes
+    _weights: finite.Fingerprint | None = None  # as they were at the first completed backward pass, or at the rollback
+    _expected: Sequence[Sighting] = ()
+    _expected_backwards = 0
+    _kept_bytes = 0
+    _hidden_leaves = False
+    _reducing = False
+
+    def __init__(self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool) -> None:
+        """`goes_on`: the function may do more after a backward pass, so it pays to note the weights then."""
+        self._arguments, self._goes_on = arguments, goes_on
+        self.went_on = False
+        self._marks = trees.Marks(trees.argument_tensors(*arguments))
+        self._states = [(each, copy.deepcopy(each.state_dict())) for each in state]
+        self._random = RandomState.capture()
+        self._collectives = ranks.count_collectives()
+        self.sightings: list[Sighting] = []
+        self.snapshots: dict[int, tuple[Module, Snapshot]] = {}
+        self.gradients = GradientLog()
+        self._leaves: list[Tensor] = []
+        if not (torch_private.CAN_INTERCEPT_MODULES and torch_private.SEES_OPTIMIZERS):
+            self.obstacle = "this torch does not let the guard watch its models and optimizers"
+
+    def block(self, reason: str) -> None:
+        if self.obstacle is None:
+            self.obstacle = reason
+            self.sightings, self._expected, self.snapshots, self._states = [], (), {}, []
+            if len(self.gradients) >= self._expected_backwards:  # nothing is left to leave out
+                self.gradients, self._expected_backwards = GradientLog(), 0
+
+    @property
+    def has_caught_up(self) -> bool:
+        """Whether the second call has come as far as the first."""
+        return len(self.sightings) >= len(self._expected) or self.obstacle is not None
+
+    def see_model(self, call: ModelCall) -> None:
+        self.went_on |= self._completed > 0
+        if self.obstacle:
+            return
+        if len(self.sightings) < len(self._expected):
+            self._compare(self._expected[len(self.sightings)], call)
+        if call.snapshot is None or call.inventory.sharded or len(self.sightings) >= _MAX_CALLS:
+            sharded = "its model is sharded or wrapped for several ranks" if call.inventory.sharded else None
+            self.block(call.obstacle or sharded or f"it has made more than {_MAX_CALLS} model calls")
+            return
+        args, kwargs = call.arguments
+        direct = set(map(id, (*args, *kwargs.values())))  # and not, say, a cache that the call is about to replace
+        inputs = [self._keep(tensor, id(tensor) in direct) for tensor in call.inputs()]
+        self.sightings.append(Sighting(call.module, call.signature, inputs))
+        self.snapshots.setdefault(id(call.module), (call.module, call.snapshot))
+
+    def enter_ddp(self, ddp: Module) -> bool:
+        """Whether to go past the wrapper, which has done its part in the failed call."""
+        if self._expected and self.ddp is not None and self.ddp.wrapper is ddp and not self.has_caught_up:
+            return True
+        self._check_collectives()
+        if self.ddp is not None or self._completed:
+            self.block("it calls a DDP model more than once")
+        return False
+
+    def leave_ddp(self, ddp: Any) -> None:
+        self._collectives = ranks.count_collectives()
+        if ddp is None or ddp.obstacle:
+            self.block(ddp.obstacle if ddp else "the fault came inside DDP's forward")
+        self.ddp = ddp
+
+    def before_backward(self, backward: Backward, copy: bool) -> None:
+        self.went_on |= self._completed > 0
+        self._check_collectives()
+        if self.obstacle and len(self.gradients) >= self._expected_backwards:
+            return
+        if len(self.gradients) < self._expected_backwards:
+            self._check_weights()
+        backward.ddp = backward.ddp or self.ddp
+        backward.left_out = self.gradients.begin(backward.ledger, copy)
+        self._leaves = backward.ledger.leaves
+        self._reducing = self.ddp is not None and self.ddp.reduces
+        if reason := backward.why_out_of_step():
+            self.block(reason)
+
+    def backward_failed(self, backward: Backward) -> None:
+        graph = backward.graph
+        self._hidden_leaves |= graph.has_reentrant_checkpoint
+        if backward.ledger.overlooks(graph.leaves.values()):
+            self.block("a gradient outside its models may or may not have been added to")
+        elif any(map(torch_private.acts_on_accumulation, graph.leaves.values())):
+            self.block("a hook acts on each gradient as it is finished, and may have updated weights")
+
+    def after_backward(self) -> None:
+        self._completed += 1
+        if self._reducing and self._expected_backwards and not torch_private.has_finished_reduction(self.ddp.wrapper):
+            raise Refusal("DDP did not finish reducing the gradients")
+        if self.ddp is not None:
+            self.block("its backward pass has ended, and with it DDP's part in this step")
+        elif self._completed == 1 and self._goes_on and not self.obstacle:
+            self._weights = finite.Fingerprint(self._all_weights())
+
+    def has_updated(self) -> bool:
+        return bool(self._completed and self._weights and not self._weights.is_current())
+
+    def check(self) -> None:
+        """Raise a `Refusal` unless `roll_back` would restore all that the guard can see."""
+        if not self._reducing:
+            self._check_collectives()
+        if self._completed and not (self._weights and self._weights.is_current()):
+            self.block("a backward pass has ended, and the weights may have been updated since")
+        if not self._marks.are_among(trees.argument_tensors(*self._arguments)):
+            self.block("it has changed its arguments in place")
+        for module, snapshot in list(self.snapshots.values()):
+            if reason := snapshot.why_incomplete(module):
+                self.block(reason)
+        for kept in (kept for sighting in self.sightings for kept in sighting.inputs if kept):
+            if (tensor := kept[0]()) is None or trees.version(tensor) != kept[1]:
+                self.block("the inputs of its model are gone or changed, so those of a second call cannot be checked")
+        if self.obstacle:
+            raise Refusal(f"the function cannot be called again: {self.obstacle}")
+
+    def roll_back(self) -> None:
+        self.check()
+        self._expected_backwards = max(self._expected_backwards, len(self.gradients))
+        try:
+            self.gradients.roll_back(self._all_weights(), self._reducing, self._hidden_leaves)
+        except Refusal as refusal:
+            self.block(str(refusal))
+            self.check()
+        self.restore_state()
+        self._random.restore()
+        self._expected, self.sightings, self._completed = self.furthest(), [], 0
+        self._collectives = ranks.count_collectives()
+        self._weights = finite.Fingerprint(self._all_weights())
+
+    def restore_state(self) -> None:
+        for _, snapshot in reversed(self.snapshots.values()):
+            snapshot.restore()
+        for each, state in self._states:
+            each.load_state_dict(copy.deepcopy(state))
+
+    def furthest(self) -> Sequence[Sighting]:
+        """The model calls of the attempt that came the furthest."""
+        return max(self._expected, self.sightings, key=len)
+
+    def models(self) -> list[Module]:
+        return [module for module, _ in self.snapshots.values()]
+
+    def _all_weights(self) -> Iterator[Tensor]:
+        yield from self._leaves
+        yield from (parameter for module in self.models() for parameter in module.parameters())
+
+    def _keep(self, tensor: Tensor, direct: bool) -> tuple[Callable[[], Tensor | None], int] | None:
+        if tensor.grad_fn is not None or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        self._kept_bytes += tensor.nbytes
+        strongly = (direct and not self.sightings) or self._kept_bytes <= _MAX_KEPT_BYTES
+        return (lambda: tensor) if strongly else weakref.ref(tensor), trees.version(tensor)
+
+    def _compare(self, expected: Sighting, call: ModelCall) -> None:
+        self._check_weights()
+        inputs = call.inputs()
+        if expected.signature != call.signature:
+            raise Refusal(OTHER_DATA)
+        for kept, tensor in zip(expected.inputs, inputs, strict=True):
+            if kept is not None:
+                then = kept[0]()
+                # What another model has computed may come out of other kernels this time.
+                tolerance = 0.05 if self.sightings else 0.0
+                if (
+                    then is None
+                    or trees.version(then) != kept[1]
+                    or not (then is tensor or trees.close(then, tensor, tolerance))
+                ):
+                    raise Refusal(OTHER_DATA)
+
+    def _check_weights(self) -> None:
+        if self._weights is not None and not self._weights.is_current():
+            raise Refusal("it changes weights before the point where it failed, and has done so twice now")
+
+    def _check_collectives(self) -> None:
+        if self.obstacle is None and not ranks.none_since(self._collectives):
+            self.block(ranks.OUT_OF_STEP)

@@ -1,0 +1,52 @@
+"""Which leaves a backward pass has added to. No gradient is copied: one that has been added to is complete."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
+
+from cudnn_guard.torch_private import version, view_base
+
+Mark = tuple[int, int]  # a gradient's identity and version; a reference would keep `zero_grad` from freeing it
+
+
+def marks_of(leaves: Iterable[Tensor]) -> dict[int, Mark]:
+    return {id(leaf): (id(grad), version(grad)) for leaf in leaves if (grad := leaf.grad) is not None}
+
+
+class Ledger:
+    def __init__(self, leaves: list[Tensor]) -> None:
+        self.leaves = leaves
+        self.before = marks_of(leaves)
+        self.after: dict[int, Mark] | None = None
+        # Views of one buffer, such as DDP's buckets, share a version counter, so each needs a hook of its own.
+        self.views = {
+            id(leaf): False for leaf in leaves if id(leaf) in self.before and view_base(leaf.grad) is not None
+        }  # type: ignore[arg-type]
+        self._hooks: list[RemovableHandle] = [
+            leaf.register_hook(partial(_note, self.views, id(leaf)))
+            for leaf in (leaves if self.views else ())
+            if id(leaf) in self.views
+        ]
+
+    def close(self, keep_marks: bool) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        if keep_marks:
+            self.after = marks_of(self.leaves)
+
+    def finished(self) -> set[int]:
+        now = marks_of(self.leaves) if self.after is None else self.after
+        return {key for key, mark in now.items() if self.views.get(key, mark != self.before.get(key))}
+
+    def overlooks(self, leaves: Iterable[Tensor]) -> bool:
+        """Whether there is a gradient of which it cannot be said when it came."""
+        known = set(map(id, self.leaves))
+        return any(id(leaf) not in known and leaf.grad is not None for leaf in leaves)
+
+
+def _note(views: dict[int, bool], key: int, _: Tensor) -> None:
+    views[key] = True

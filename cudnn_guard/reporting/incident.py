@@ -1,0 +1,47 @@
+"""The record of one fault."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+FORMAT = "cudnn_guard.incident"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Incident:
+    """One fault and what the guard did about it, in plain values."""
+
+    cause: str
+    """The likeliest of arch_mismatch, driver_mismatch, library_conflict, library_missing, out_of_memory, size_limit,
+    bad_index, usage_error, cudnn_bug, hardware and unknown."""
+    remedy: str | None
+    """release_memory, disable_cudnn or split_batch; None if nothing worked."""
+    recovered: bool
+    exact: bool
+    """False where the remedy changed the mathematics beyond rounding."""
+    caveats: tuple[str, ...]
+    """Why `exact` is false."""
+    replayed: bool
+    """Whether the decorated function was called again."""
+    layer: str | None
+    """The module's name in its model, as in `named_modules()`."""
+    error: str
+    """The exception's type and text, without secrets."""
+    action: str
+    """What the guard did, or why it gave up."""
+    fix: str
+    """The lasting fix."""
+    rank: int | None
+    time: str
+    """In UTC, as ISO 8601."""
+    details: str = field(default="{}", repr=False, compare=False)
+    """JSON text with the ranked causes and the facts; `to_dict()` has them parsed."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """The incident as `report_dir` stores it and `cudnn-guard explain` reads it."""
+        fields = asdict(self)
+        details = json.loads(fields.pop("details"))
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, **fields, "caveats": list(self.caveats), **details}

@@ -1,0 +1,92 @@
+"""Guesses at where the batch lies in a module's arguments, the likeliest first. The probe tests them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import combinations, islice, product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudnn_guard.recovery import trees
+from cudnn_guard.recovery.model_call import Arguments
+from cudnn_guard.slicing.cuts import SAMPLES, Cuts
+
+Path = tuple[Any, ...]
+
+_PER_LENGTH = 16
+_MAX_LENGTHS = 4
+
+
+def candidates(arguments: Arguments) -> Iterator[tuple[int, Cuts]]:
+    """Pairs of a batch size and the cuts that go with it."""
+    found = list(_entries(arguments, (), None))
+    tensors = [(path, value) for path, value in found if isinstance(value, Tensor)]
+    by_dim = [(tensor.shape[dim], False) for _, tensor in tensors[:3] for dim in (0, 1) if tensor.dim() > dim]
+    by_list = [(len(value), True) for _, value in found if not isinstance(value, Tensor)][:2]
+    samples_first = bool(found) and isinstance(found[0][1], list)
+    guesses = dict.fromkeys([*by_list[:1], *by_dim, *by_list] if samples_first else [*by_dim, *by_list])
+    for batch, as_samples in islice((guess for guess in guesses if guess[0] > 1), _MAX_LENGTHS):
+        choices = {
+            path: options
+            for path, value in _entries(arguments, (), batch if as_samples else None)
+            if (options := _options(value, batch, as_samples))
+        }
+        for choice in islice(_by_likelihood(list(choices.values())), _PER_LENGTH):
+            if cuts := _nest({path: dim for path, dim in zip(choices, choice, strict=True) if dim is not None}):
+                yield batch, cuts
+
+
+def probe_rows(arguments: Arguments, batch: int) -> list[int]:
+    """Three rows, or two. Of samples that differ in size, the smallest and the largest, since padding shows there."""
+    rows = [0, batch // 2, batch - 1]
+    for _, value in _entries(arguments, (), batch):
+        if not isinstance(value, Tensor) and len(value) == batch:
+            by_size = sorted(range(batch), key=lambda row: sum(t.numel() for t in trees.tensors(value[row])))
+            rows = [by_size[-1], by_size[0], by_size[batch // 2]]
+            break
+    return list(dict.fromkeys([*rows, *range(min(batch, 3))]))[:3]
+
+
+def _entries(value: Any, path: Path, samples: int | None) -> Iterator[tuple[Path, Any]]:
+    """Tensors and sequences, in order. A sequence with the given number of samples is not entered."""
+    if isinstance(value, Tensor):
+        if value.dim() and value.layout == torch.strided and not value.is_nested:
+            yield path, value
+        return
+    if len(path) > 1 and type(value) in (list, tuple):
+        yield path, value
+        if len(value) == samples:
+            return
+    if len(path) < trees.MAX_DEPTH // 2 + 1:
+        for key, child in (trees.branches(value) or {}).items():
+            yield from _entries(child, (*path, key), samples)
+
+
+def _options(value: Any, batch: int, as_samples: bool) -> list[int | None]:
+    if isinstance(value, Tensor):
+        dims: list[int | None] = [dim for dim, size in enumerate(value.shape[:3]) if size == batch]
+        return [*dims, None] if dims else []
+    return [SAMPLES, None] if len(value) == batch and (as_samples or not trees.tensors(value)) else []
+
+
+def _by_likelihood(choices: list[list[int | None]]) -> Iterator[tuple[int | None, ...]]:
+    """Everything cut on its first fitting dimension, then on its last, then with one exception, with two, ..."""
+    usual = tuple(options[0] for options in choices)
+    latest = tuple(options[-2] for options in choices)
+    yield from dict.fromkeys((usual, latest))
+    for count in range(1, len(choices) + 1):
+        for places in combinations(reversed(range(len(choices))), count):
+            others = product(*(options[1:] if i in places else options[:1] for i, options in enumerate(choices)))
+            yield from (choice for choice in others if choice != latest)
+
+
+def _nest(dims: dict[Path, int]) -> dict[Any, Cuts]:
+    cuts: dict[Any, Any] = {}
+    for path, dim in dims.items():
+        level = cuts
+        for key in path[:-1]:
+            level = level.setdefault(key, {})
+        level[path[-1]] = dim
+    return cuts

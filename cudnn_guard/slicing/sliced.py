@@ -1,0 +1,242 @@
+"""A module's call in slices, as one node of the graph.
+
+Each slice's graph is dropped at once and made again in backward. The gradients of all slices reach a parameter as one
+sum, so accumulation, hooks and DDP's reducer see what they would see of the whole batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from cudnn_guard import torch_private
+from cudnn_guard.ops import reruns
+from cudnn_guard.recovery import graphs, ladder, trees
+from cudnn_guard.recovery.announcement import Outcome
+from cudnn_guard.recovery.fault import Fault
+from cudnn_guard.recovery.inventory import inventory_of
+from cudnn_guard.recovery.ladder import Remedy
+from cudnn_guard.recovery.model_call import Arguments, Conditions
+from cudnn_guard.recovery.randomness import RandomState
+from cudnn_guard.recovery.scope import Echo, Scope, inside_model, position
+from cudnn_guard.recovery.snapshot import Snapshot
+from cudnn_guard.slicing import cuts, sizing
+from cudnn_guard.slicing.probe import Layout
+from cudnn_guard.slicing.statistics import Statistics
+
+Gradients = Sequence[Tensor | None]
+
+REDRAWN = "For one step, backward used other slices than forward, so its gradient is an approximation."
+
+
+class SlicedCall:
+    def __init__(
+        self, module: Module, run: Callable[..., Any], layout: Layout, count: int, scope: Scope, size: sizing.Sizing
+    ) -> None:
+        self._module, self._run, self._layout = module, run, layout
+        self._slices = cuts.divide(layout.batch, count)
+        self._home, self._quiet = Echo(scope), position.quiet
+        self._inventory = inventory_of(module)
+        self._snapshot = Snapshot(self._inventory)
+        self._conditions = Conditions(self._inventory)
+        self._randoms: dict[int, RandomState] = {}  # by a slice's first row
+        self._size = size
+
+    def forward(self, arguments: Arguments, rehearse: bool) -> Any:
+        """With `rehearse`, the first slice also runs backward, so that a size that will not fit fails here."""
+        layout, statistics = self._layout, Statistics([self._inventory])
+        inputs = trees.tensors(arguments)
+        self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
+        self._input_spans = list(cuts.spans(arguments, layout.inputs))
+        whole: Any = None
+        leaves: dict[int, Tensor] = {}
+        learns: list[bool] = []
+        first = RandomState.capture()
+        for rows in self._slices:
+            if rows.start:
+                self._snapshot.restore(counters_too=True)
+            # Python's and NumPy's numbers are drawn once for a batch, or the probe would have failed.
+            self._randoms[rows.start] = replace(RandomState.capture(), python=first.python, numpy=first.numpy)
+            output, found, flags = self._forward_slice(arguments, rows, rehearse and not rows.start)
+            whole = cuts.insert(whole, output, layout.outputs, rows, layout.batch)
+            del output
+            leaves.update(found)
+            learns += flags
+            statistics.add(len(rows))
+        statistics.write()
+        if not any(learns):
+            return whole
+        self._output_spans = list(cuts.spans(whole, layout.outputs))
+        self._learns = self._whole_flags(learns)
+        self._parameters = [id(parameter) for parameter in self._module.parameters()]
+        joined = iter(_Node.apply(self, trees.tensors(whole), *inputs, *leaves.values()))
+        return trees.map_tensors(lambda _: next(joined), whole)
+
+    def _forward_slice(
+        self, arguments: Arguments, rows: range, rehearse: bool
+    ) -> tuple[Any, dict[int, Tensor], list[bool]]:
+        part, own = self._part(arguments, rows, attached=False)
+        output = self._call(part, rows, self._quiet)
+        outputs = trees.tensors(output)
+        leaves = graphs.leaves_of(outputs)
+        if rehearse and leaves:
+            sizing.rehearse_backward(outputs, list(leaves.values()), self._layout.batch / len(rows), summed=True)
+        for tensor in own:
+            leaves.pop(id(tensor), None)
+        return trees.map_tensors(Tensor.detach, output), leaves, [tensor.requires_grad for tensor in outputs]
+
+    def _whole_flags(self, flags: list[bool]) -> list[bool]:
+        """Which tensors of the whole output have a graph, from those of the slices' outputs in their order."""
+        whole, given = [False] * len(self._output_spans), iter(flags)
+        for rows in self._slices:
+            for index, span in enumerate(self._output_spans):
+                if span.is_in(rows):
+                    whole[index] |= next(given)
+        return whole
+
+    def _part(self, arguments: Arguments, rows: range, attached: bool) -> tuple[Arguments, list[Tensor]]:
+        part = cuts.select(arguments, self._layout.inputs, rows, self._layout.batch)
+        part = trees.map_tensors(partial(_alias, attached=attached), part)
+        return part, trees.tensors(part)
+
+    def _call(self, part: Arguments, rows: range, quiet: bool) -> Any:
+        if random := self._randoms.get(rows.start):
+            random.restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
+        with inside_model(quiet):
+            return self._run(*part[0], **part[1])
+
+    def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
+        if self._parameters != [id(parameter) for parameter in self._module.parameters()]:
+            raise RuntimeError("cudnn_guard ran this model in slices, and its parameters were replaced before backward")
+        scope = self._home.scope()
+        run = partial(self._backward, saved, grads, scope)
+        try:
+            return run(reruns.Way(), len(self._slices))
+        except Exception as error:
+            if (fault := Fault.of(error, scope, saved)) is None:
+                raise
+        fault.operation = replace(fault.operation, phase="backward")
+        return ladder.recover(fault, scope, self._remedies(fault, run))
+
+    def _remedies(self, fault: Fault, run: Callable[[reruns.Way, int], Gradients]) -> Iterator[Remedy[Gradients]]:
+        layout, count = self._layout, len(self._slices)
+        same = partial(_with_count, run, count)
+        yield from reruns.remedies(fault, "Ran the slices' backward again", same, [], self._inventory.compiled, None)
+        most = layout.batch // max(layout.smallest, fault.scope.settings.min_batch)
+        while fault.kind != "cudnn" and count < most:
+            count = min(sizing.more_than(count), most)
+            action = f"Ran backward in {sizing.describe(layout.batch, count)}, as the model will from now on."
+            outcome = Outcome("split_batch", action, [*layout.caveats, REDRAWN] if layout.caveats else [])
+            yield Remedy(outcome, partial(run, reruns.Way(), count), partial(setattr, self._size, "count", count))
+        fault.exhausted.add("slices")
+
+    def _backward(
+        self, saved: Sequence[Tensor], grads: Gradients, scope: Scope, way: reruns.Way, count: int
+    ) -> Gradients:
+        inputs = iter(saved)
+        arguments = trees.copy_tree(self._skeleton, lambda _: next(inputs))
+        totals = _Totals(saved, self._input_spans, self._layout.batch)
+        with self._rewinding(), reruns.taking(way, scope), torch_private.gradient_hooks_muted(totals.leaves):
+            for rows in cuts.divide(self._layout.batch, count):
+                self._snapshot.restore(counters_too=True)
+                self._backward_slice(arguments, rows, grads, totals, self._quiet and not scope.careful)
+        return totals.values
+
+    def _backward_slice(
+        self, arguments: Arguments, rows: range, grads: Gradients, totals: _Totals, quiet: bool
+    ) -> None:
+        create_graph = torch.is_grad_enabled()
+        with self._conditions.restored():
+            part, own = self._part(arguments, rows, attached=create_graph)
+            outputs = trees.tensors(self._call(part, rows, quiet))
+        incoming = [(span, grad) for span, grad in zip(self._output_spans, grads, strict=True) if span.is_in(rows)]
+        pairs = [
+            (output, span.of(grad, rows, self._layout.batch))
+            for output, (span, grad) in zip(outputs, incoming, strict=True)
+            # An output that is the same for all rows counts once.
+            if grad is not None and output.requires_grad and (span != cuts.Span() or not rows.start)
+        ]
+        totals.add(pairs, own, rows, create_graph)
+
+    @contextlib.contextmanager
+    def _rewinding(self) -> Iterator[None]:
+        snapshot, random = Snapshot(self._inventory), RandomState.capture()
+        try:
+            yield
+        finally:
+            snapshot.restore(counters_too=True)
+            random.restore()
+
+    def constants(self, outputs: list[Tensor]) -> list[Tensor]:
+        return [output for output, learns in zip(outputs, self._learns, strict=True) if not learns]
+
+
+class _Totals:
+    """The gradients of a node's inputs: first those of the call's own tensors, then those of the leaves it reached."""
+
+    def __init__(self, saved: Sequence[Tensor], spans: list[cuts.Span], batch: int) -> None:
+        self._saved, self._spans, self._batch = saved, spans, batch
+        self.leaves = list(saved[len(spans) :])
+        self.values: list[Tensor | None] = [None] * len(saved)
+        if torch.is_grad_enabled() and set(graphs.leaves_of(saved[: len(spans)])) & set(map(id, self.leaves)):
+            raise RuntimeError("cudnn_guard ran this model in slices, and cannot do create_graph=True through it twice")
+
+    def add(self, pairs: list[tuple[Tensor, Tensor]], own: list[Tensor], rows: range, create_graph: bool) -> None:
+        places = [index for index, span in enumerate(self._spans) if span.is_in(rows)]
+        sources = dict(zip([*places, *range(len(self._spans), len(self._saved))], [*own, *self.leaves], strict=True))
+        sources = {index: source for index, source in sources.items() if source.requires_grad}
+        if not pairs or not sources:
+            return
+        outputs, grads = zip(*pairs, strict=True)
+        found = torch.autograd.grad(
+            outputs, list(sources.values()), grads, create_graph=create_graph, allow_unused=True
+        )
+        targets, additions = [], []
+        for index, grad in zip(sources, found, strict=True):
+            total = self.values[index]
+            span = self._spans[index] if index < len(self._spans) else cuts.Span()
+            if grad is None:
+                continue
+            if span.dim is not None:
+                total = self.values[index] = torch.zeros_like(self._saved[index]) if total is None else total
+                span.of(total, rows, self._batch).copy_(grad)
+            elif total is None:
+                self.values[index] = grad.clone()  # autograd may hand out one tensor as several gradients
+            elif create_graph or grad.is_sparse:
+                self.values[index] = total + grad
+            else:
+                targets.append(total)
+                additions.append(grad)
+        if targets:
+            torch_private.add_all(targets, additions)
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: SlicedCall, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.save_for_backward(*(tensor.clone() if tensor.is_inference() else tensor for tensor in inputs))
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*call.constants(outputs))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        return None, None, *ctx.call.backward(ctx.saved_tensors, grads)
+
+
+def _alias(tensor: Tensor, attached: bool) -> Tensor:
+    if not tensor.requires_grad:
+        return tensor
+    return tensor.view_as(tensor) if attached else tensor.detach().requires_grad_()
+
+
+def _with_count(run: Callable[[reruns.Way, int], Gradients], count: int, way: reruns.Way) -> Gradients:
+    return run(way, count)

@@ -1,0 +1,92 @@
+"""One run of a module on a few rows, after which nothing is left of it."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from cudnn_guard import torch_private
+from cudnn_guard.recovery import graphs, trees
+from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.inventory import inventory_of
+from cudnn_guard.recovery.model_call import Arguments
+from cudnn_guard.recovery.randomness import RandomState
+from cudnn_guard.recovery.snapshot import Snapshot
+from cudnn_guard.slicing.laboratory import Laboratory
+
+_KEY = "cudnn_guard.probe"
+
+
+class Unsliceable(Exception):
+    """No guess at the batch dimension can help. The module runs whole, and its children get their turn."""
+
+
+class _Witness:
+    """Lives as long as any node of a trial's graph does."""
+
+
+@dataclass
+class Result:
+    output: Any  # detached
+    state: dict[str, Any]  # what the run left in the module, by place
+
+
+class Trials:
+    def __init__(self, module: Module, run: Callable[..., Any]) -> None:
+        self._module, self._run = module, run
+        self._snapshot = Snapshot(inventory_of(module, fresh=True))
+        self._random = RandomState.capture()
+        self.laboratory = Laboratory()
+        self.counted = False  # whether a run changed plain attributes
+
+    def run(self, arguments: Arguments, twice: bool = False) -> Result:
+        """With `twice`, the result is that of a second run, which sees the plain attributes as the first left them."""
+        witness = _Witness()
+        try:
+            if twice:
+                self._observe(arguments, witness)
+                self._snapshot.restore()
+                self._random.restore()
+            result = self._observe(arguments, witness)
+        finally:
+            self.counted |= bool(self._snapshot.counters_changed())
+            self._snapshot.restore(counters_too=True)
+            self._random.restore()
+        alive = weakref.ref(witness)
+        del witness
+        if alive() is not None and gc.collect() >= 0 and alive() is not None:
+            raise Refusal("the forward leaves a tensor with a graph where the guard cannot take it back")
+        return result
+
+    def _observe(self, arguments: Arguments, witness: _Witness) -> Result:
+        with torch.inference_mode(False):  # so that the copies count changes in place
+            args, kwargs = trees.copy_tree(arguments, trees.fresh_copy)
+        given = trees.leaves((args, kwargs))
+        marks = trees.Marks([leaf for leaf in given if isinstance(leaf, Tensor)])
+        first_node = 0 if isinstance(self._module, torch.nn.DataParallel) else torch_private.next_node_number()
+        with self.laboratory:
+            output = self._run(*args, **kwargs)
+        now = trees.leaves((args, kwargs))
+        same = len(now) == len(given) and all(a is b for a, b in zip(now, given, strict=True))
+        if not same or not marks.are_among(trees.tensors((args, kwargs))):
+            raise Unsliceable("it changes its inputs in place")
+        state = self._snapshot.replaced()
+        for place, kept in state.items():
+            if any(tensor.requires_grad for tensor in kept):
+                raise Unsliceable(f"it leaves a tensor with a graph in {place}")
+        region = graphs.explore(graphs.edges(trees.tensors(output)), set(graphs.edges(trees.tensors((args, kwargs)))))
+        if region.has_reentrant_checkpoint:
+            raise Unsliceable("it uses reentrant checkpointing")
+        if any(torch_private.node_number(node) < first_node for node in region.nodes):
+            raise Unsliceable("it uses a tensor with a graph that is not among its arguments")
+        for node in region.nodes:
+            node.metadata[_KEY] = witness  # type: ignore[index]
+        kept_state: dict[str, Any] = {**state, "a buffer": [tensor.clone() for tensor in self._snapshot.copied()]}
+        return Result(trees.map_tensors(Tensor.detach, output), kept_state)

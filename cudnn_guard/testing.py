@@ -1,0 +1,167 @@
+"""Faults for your own tests, on any device. They are raised beneath the guard, where real ones come from."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from cudnn_guard import torch_private
+from cudnn_guard.environment import health
+from cudnn_guard.recovery import graphs, trees
+from cudnn_guard.torch_private import AtenOp
+
+__all__ = ["Injection", "inject"]
+
+FaultName = Literal[
+    "no_engine", "not_supported", "execution_failed", "size_limit", "out_of_memory", "non_finite", "dead_context"
+]
+
+_FAILED = "cuDNN error: CUDNN_STATUS_EXECUTION_FAILED"
+_MESSAGES = {
+    "no_engine": "GET was unable to find an engine to execute this computation",
+    "not_supported": "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED. This error may appear if you passed in a non-contiguous "
+    "input.",
+    "execution_failed": _FAILED,
+    "dead_context": _FAILED,
+    "size_limit": "input tensor must fit into 32-bit index math",
+    "out_of_memory": "CUDA out of memory. Tried to allocate 2.00 GiB.",
+}
+_BY_SIZE = ("size_limit", "out_of_memory")
+_CUDNN_WORK = ("convolution", "batch_norm", "rnn", "lstm", "grid_sampler", "ctc_loss", "attention")
+_OTHER_WORK = ("aten::mm", "aten::addmm", "aten::bmm", "aten::embedding", "layer_norm", "group_norm")
+_ROWS = "cudnn_guard.testing"
+
+
+@dataclass
+class Injection:
+    fired: int = 0
+    """How often the fault has struck."""
+    active: bool = True
+    """Set it to pause the fault, or to end it."""
+
+
+@contextlib.contextmanager
+def inject(
+    fault: FaultName,
+    *,
+    layer: Module | None = None,
+    phase: Literal["forward", "backward"] = "forward",
+    step: int | None = None,
+    times: int | None = None,
+    max_batch: int = 0,
+    batch_dim: int = 0,
+) -> Iterator[Injection]:
+    """Make operations fail inside the block, in this thread and in the backward passes that it starts.
+
+    A fault behaves as its real counterpart does. The first three strike while cuDNN is on, and "non_finite" then gives
+    NaN instead of an error. "size_limit" and "out_of_memory" strike batches over `max_batch`, cuDNN or not. After
+    "dead_context" the device fails its health check until the block ends.
+
+    Args:
+        layer: The module whose operations fail. Default: every operation of a kind that cuDNN serves.
+        phase: "forward" or "backward".
+        step: Strike only after exactly this many optimizer steps in the block. Default: at every step.
+        times: Strike at most so often. Default: until a remedy avoids it.
+        max_batch: The largest batch that passes.
+        batch_dim: Where the layer's first input has the batch.
+    """
+    if fault not in get_args(FaultName):
+        raise ValueError(f"unknown fault {fault!r}: the faults are {', '.join(get_args(FaultName))}")
+    if phase not in ("forward", "backward"):
+        raise ValueError(f'phase must be "forward" or "backward", not {phase!r}')
+    if layer is not None and not isinstance(layer, Module):
+        raise TypeError(f"layer must be a module, such as model.get_submodule(name), not {layer!r}")
+    for name, value in (("step", step), ("times", times), ("max_batch", max_batch), ("batch_dim", batch_dim)):
+        if value is not None and (not isinstance(value, int) or value < 0):
+            raise ValueError(f"{name} must be a whole number from 0 up, not {value!r}")
+    with contextlib.ExitStack() as stack:
+        mode = _Injector(fault, layer is not None, phase, step, times, max_batch, batch_dim, stack)
+        stack.enter_context(register_optimizer_step_post_hook(mode.count_step))
+        if layer is not None:
+            stack.enter_context(layer.register_forward_pre_hook(mode.enter_layer, with_kwargs=True))
+            stack.enter_context(layer.register_forward_hook(mode.leave_layer, with_kwargs=True, always_call=True))
+        stack.enter_context(mode)
+        yield mode.injection
+
+
+class _Injector(torch_private.DispatchMode):
+    def __init__(
+        self,
+        fault: str,
+        one_layer: bool,
+        phase: str,
+        step: int | None,
+        times: int | None,
+        max_batch: int,
+        batch_dim: int,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        super().__init__()
+        self._fault, self._one_layer, self._phase, self._stack = fault, one_layer, phase, stack
+        self._step, self._times, self._max_batch, self._batch_dim = step, times, max_batch, batch_dim
+        self._steps = 0
+        self._inside: int | None = None  # the rows of the layer's input, while it runs
+        self.injection = Injection()
+
+    def count_step(self, *_: object) -> None:
+        self._steps += 1
+
+    def enter_layer(self, layer: Module, args: Any, kwargs: Any) -> None:
+        self._inside = trees.tensors((args, kwargs))[0].shape[self._batch_dim]
+
+    def leave_layer(self, layer: Module, args: Any, kwargs: Any, output: Any) -> None:
+        border = set(graphs.edges(trees.tensors((args, kwargs))))
+        for node in graphs.explore(graphs.edges(trees.tensors(output)), border).nodes:
+            node.metadata[_ROWS, id(self)] = self._inside  # type: ignore[index]
+        self._inside = None
+
+    def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._strikes(torch_private.op_name(op), args):
+            return op(*args, **kwargs)
+        self.injection.fired += 1
+        if self._fault == "non_finite":
+            return trees.map_tensors(_spoiled, op(*args, **kwargs))
+        if self._fault == "dead_context":
+            dead = RuntimeError("CUDA error: device-side assert triggered")
+            self._stack.enter_context(mock.patch.object(health, "_launch", side_effect=dead))
+        error = torch.cuda.OutOfMemoryError if self._fault == "out_of_memory" else RuntimeError
+        raise error(f"{_MESSAGES[self._fault]} (injected by cudnn_guard.testing)")
+
+    def _strikes(self, name: str, args: tuple[Any, ...]) -> bool:
+        injection = self.injection
+        if not injection.active or self._step not in (None, self._steps) or injection.fired == self._times:
+            return False
+        if not any(word in name for word in ((*_CUDNN_WORK, *_OTHER_WORK) if self._one_layer else _CUDNN_WORK)):
+            return False
+        rows = self._rows(name, args[0])
+        if rows is None or self._fault in _BY_SIZE:
+            return rows is not None and rows > self._max_batch
+        uses_cudnn = torch.backends.cuda.cudnn_sdp_enabled() if "attention" in name else torch.backends.cudnn.enabled
+        return self._fault == "dead_context" or bool(uses_cudnn)
+
+    def _rows(self, name: str, first: Any) -> int | None:
+        """The batch of an operation that is in the chosen layer and phase; None for any other."""
+        if not self._one_layer:
+            return len(first) if ("backward" in name) == (self._phase == "backward") else None
+        place = self._inside
+        if self._phase == "backward":
+            node: Any = torch_private.current_node()
+            place = node.metadata.get((_ROWS, id(self))) if node is not None and place is None else None
+        if place is None:
+            return None
+        # The guard may run the layer's one operation on a part of its batch.
+        is_cut = any(word in name for word in ("convolution", "grid_sampler")) and self._batch_dim == 0
+        return min(place, len(first)) if is_cut else place
+
+
+def _spoiled(tensor: Tensor) -> Tensor:
+    return tensor.fill_(math.nan) if tensor.is_floating_point() else tensor

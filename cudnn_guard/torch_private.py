@@ -1,0 +1,466 @@
+"""Every use of a private torch API. tests/test_torch_private.py pins what each one does.
+
+An API that this torch lacks gets a stand-in, and the feature that is lost with it is recorded in `LOST`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache, partial
+from operator import attrgetter
+from types import CodeType
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn import Module
+from torch.optim import Optimizer
+
+AtenOp: TypeAlias = Any
+Hook: TypeAlias = Callable[[Any], Any]
+
+LOST: dict[str, str] = {}  # feature -> the API that is missing
+
+
+def _find(path: str, feature: str | None, stand_in: Any = None) -> Any:
+    """`torch.<path>`. With no feature named, the API is one that only some of the supported versions have."""
+    try:
+        return attrgetter(path)(torch)
+    except AttributeError:
+        if feature:
+            LOST[feature] = f"torch.{path}"
+        return stand_in
+
+
+def _nothing(*_: object) -> None:
+    return None
+
+
+# Tensors and modules
+
+version: Callable[[Tensor], int] = attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
+Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
+_foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
+
+
+copy_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
+    "_foreach_copy_", None, lambda targets, values: list(map(Tensor.copy_, targets, values))
+)
+add_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
+    "_foreach_add_", None, lambda targets, values: list(map(Tensor.add_, targets, values))
+)
+
+
+def norms(tensors: Sequence[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    result: Sequence[Tensor] = _foreach_norm(tensors, order, dtype=dtype)
+    return result
+
+
+def parameters_in(attributes: Any) -> Any:
+    """A module's own parameters by name, from its `__dict__`."""
+    return attributes.get("_parameters", ()) if isinstance(attributes, dict) else ()
+
+
+def forward_hooks(module: Module) -> list[Callable[..., Any]]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def acts_on_accumulation(leaf: Tensor) -> bool:
+    return bool(leaf._post_accumulate_grad_hooks)
+
+
+@contextlib.contextmanager
+def gradient_hooks_muted(leaves: Iterable[Tensor]) -> Iterator[None]:
+    """`autograd.grad` runs a leaf's hooks, and the outer backward will run them on the sum."""
+    muted = [(hooks, dict(hooks)) for leaf in leaves if (hooks := leaf._backward_hooks)]
+    for hooks, _ in muted:
+        hooks.clear()
+    try:
+        yield
+    finally:
+        for hooks, saved in muted:
+            hooks.update(saved)
+
+
+def is_bare(module: Module) -> bool:
+    return not (module._modules or module._parameters or module._buffers)
+
+
+def is_replica(module: Module) -> bool:
+    """Whether DataParallel made this copy for one call."""
+    return "_is_replica" in module.__dict__
+
+
+def uncompiled(module: Module) -> Module:
+    original: Module = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module  # type: ignore[assignment]
+    return original
+
+
+def is_compiled(module: Module) -> bool:
+    return uncompiled(module) is not module or module._compiled_call_impl is not None
+
+
+def call_eagerly(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with its hooks, past our interception and past torch.compile."""
+    return uncompiled(module)._call_impl(*args, **kwargs)
+
+
+# Flags
+
+set_cudnn_enabled: Callable[[bool], None] = _find(
+    "_C._set_cudnn_enabled", None, partial(setattr, torch.backends.cudnn, "enabled")
+)  # unlike the public attribute, it also works after torch.backends.disable_global_flags()
+
+# Functions that get a wrapper
+
+RNN_NAMESPACE: Any = _find("_VF", "recovering an RNN in place")
+FLATTEN_RNN_WEIGHTS = "_cudnn_rnn_flatten_weight"
+RUN_BACKWARD = "_engine_run_backward"
+_find(f"autograd.{RUN_BACKWARD}", "recovering a backward pass")
+_script_name = _find("jit._builtins._find_builtin", "recovering a forward operation in place")
+_register_script_name = _find("jit._builtins._register_builtin", "recovering a forward operation in place")
+
+
+def introduce_to_torchscript(wrapper: Callable[..., Any], original: Callable[..., Any], name: str) -> bool:
+    """Make TorchScript compile a wrapper as the operation itself. One failure to do so would be cached for good."""
+    if _script_name is None or _register_script_name is None:
+        return False
+    script_name = _script_name(original) or f"aten::{name}"
+    for function in (original, wrapper):
+        _register_script_name(function, script_name)
+    return True
+
+
+def introduce_to_dynamo(originals: Iterable[tuple[Callable[..., Any], Callable[..., Any]]]) -> bool:
+    """Dynamo lists torch's functions once. If it finds our wrappers there, it must learn of the originals too."""
+    rules = getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None)
+    if rules is None or not rules.cache_info().currsize:
+        return False
+    table = rules()
+    for wrapper, original in originals:
+        if wrapper in table:
+            table.setdefault(original, table.pop(wrapper))
+    return True
+
+
+# Tracing and compiling
+
+_eval_frame = _find("_C._dynamo.eval_frame", "staying out of compiled code")
+_functorch_is_active = _find("_C._are_functorch_transforms_active", "telling torch.func apart", _nothing)
+_dispatch_mode = _find("_C._get_dispatch_mode", "telling export apart", _nothing)
+_FAKE = _find("_C._TorchDispatchModeKey.FAKE", "telling export apart")
+_PROXY = _find("_C._TorchDispatchModeKey.PROXY", "telling export apart")
+_tracing_state = _find("_C._get_tracing_state", None, torch.jit.is_tracing)
+_fx = _find("fx._symbolic_trace", "telling fx apart")
+
+
+def is_tracing() -> bool:
+    """Whether tensors stand for something else: in jit.trace, fx, export or a torch.func transform."""
+    return bool(
+        _tracing_state()
+        or _functorch_is_active()
+        or _dispatch_mode(_FAKE)
+        or _dispatch_mode(_PROXY)
+        or (_fx and _fx._orig_module_call is not Module.__call__ and _fx.is_fx_tracing())
+    )
+
+
+def hide_from_dynamo(code: CodeType, callees_too: bool) -> None:
+    """Keep Dynamo from compiling a frame of ours when it meets one after a graph break."""
+    if hasattr(_eval_frame, "_FrameExecStrategy"):
+        action = _eval_frame._FrameAction
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+        _eval_frame.set_code_exec_strategy(code, strategy)
+    elif hasattr(_eval_frame, "skip_code"):
+        _eval_frame.skip_code(code)
+
+
+def eager_stance() -> contextlib.AbstractContextManager[object]:
+    """Run compiled functions eagerly, where torch can and any may exist."""
+    if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        stance: contextlib.AbstractContextManager[object] = torch.compiler.set_stance("force_eager")
+        return stance
+    return contextlib.nullcontext()
+
+
+COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
+
+# Module calls
+#
+# Assigning to `Module.__call__` would rewrite a slot in every subclass and void their attribute caches, twice for
+# each guarded call, and both Dynamo and fx compare it with the function that they saw at import. A global hook can
+# neither catch an error nor skip the forward. So the function stays, and its code is exchanged.
+
+set_eval_frame: Callable[[object], object] = getattr(_eval_frame, "set_eval_frame", _nothing)
+_module_call: Any = Module.__call__
+_plain_code: CodeType = _module_call.__code__
+_cudnn_guard: Any = None  # the exchanged code finds this name in the globals of torch.nn.modules.module
+if _plain_code.co_names != ("_compiled_call_impl", "_call_impl") or _plain_code.co_freevars:
+    LOST["watching models, and so slicing them and calling a step again"] = "torch.nn.Module._wrapped_call_impl"
+CAN_INTERCEPT_MODULES = "torch.nn.Module._wrapped_call_impl" not in LOST.values()
+
+
+def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
+    if not torch.compiler.is_dynamo_compiling() and _cudnn_guard.position.on_module is not None:
+        dynamo = _cudnn_guard.set_eval_frame(None)
+        try:
+            call = _cudnn_guard.partial(_cudnn_guard.call_module, self, dynamo)
+            return _cudnn_guard.position.on_module(self, call, args, kwargs)
+        finally:
+            _cudnn_guard.set_eval_frame(dynamo)
+    if self._compiled_call_impl is not None:
+        return self._compiled_call_impl(*args, **kwargs)
+    return self._call_impl(*args, **kwargs)
+
+
+def call_module(module: Module, dynamo: object, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module past our interception, with Dynamo listening if it was when the call was intercepted."""
+    before = set_eval_frame(dynamo)
+    try:
+        return (module._compiled_call_impl or module._call_impl)(*args, **kwargs)
+    finally:
+        set_eval_frame(before)
+
+
+MODULE_CALL_CODE = _wrapped_call_impl.__code__
+hide_from_dynamo(MODULE_CALL_CODE, callees_too=False)
+position: Any = None
+
+
+def intercept_module_calls(thread_local: object | None) -> None:
+    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that."""
+    global position
+    if not CAN_INTERCEPT_MODULES:
+        return
+    if thread_local is not None:
+        position = thread_local
+        _module_call.__globals__["_cudnn_guard"] = sys.modules[__name__]
+    _module_call.__code__ = _plain_code if thread_local is None else MODULE_CALL_CODE
+
+
+# Optimizers
+
+_optimizers = sys.modules[Optimizer.__module__]
+# The dictionaries are used directly because a removable handle costs a tenth of a whole guarded call.
+BEFORE_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
+AFTER_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_post_hooks", {})
+SEES_OPTIMIZERS = hasattr(_optimizers, "_global_optimizer_pre_hooks")
+if not SEES_OPTIMIZERS:
+    LOST["seeing optimizer steps, and so calling a step again"] = "torch.optim.optimizer._global_optimizer_pre_hooks"
+
+# Autograd
+
+_graph_task = _find("_C._current_graph_task_id", "telling a recomputation from a forward pass", lambda: -1)
+current_node: Callable[[], Node | None] = _find("_C._current_autograd_node", "injecting in backward", _nothing)
+_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", None)  # from torch 2.8
+CAN_READ_SAVED_TENSOR_HOOKS = _top_hooks is not None
+saved_tensor_hooks: Callable[[], tuple[Hook, Hook] | None] = partial(_top_hooks or _nothing, False)
+
+
+next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr", "finding older graphs in a model", int)
+
+
+def node_number(node: Node) -> int:
+    """Counts up as a thread makes nodes."""
+    return int(getattr(node, "_sequence_nr", int)())
+
+
+def release_saved_tensors(node: Node) -> None:
+    """Free what a node keeps for a backward pass that will not reach it any more."""
+
+    def gone(_: object) -> Tensor:
+        raise RuntimeError("this tensor was freed after a failed backward pass")
+
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError):  # freed already, or in the care of other hooks
+            saved = getattr(node, name)
+            for each in saved if isinstance(saved, tuple) else (saved,):
+                with contextlib.suppress(RuntimeError, AttributeError):
+                    each.register_hooks(_nothing, gone)
+
+
+@cache
+def _saved_names(node_type: type) -> list[str]:
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def in_backward() -> bool:
+    return bool(_graph_task() != -1)
+
+
+def saves_are_hooked() -> bool:
+    """Whether activation checkpointing or offloading gets the tensors that autograd saves."""
+    if CAN_READ_SAVED_TENSOR_HOOKS:
+        return saved_tensor_hooks() is not None
+    try:
+        with torch.autograd.graph.disable_saved_tensors_hooks("probe"):
+            return False
+    except RuntimeError:
+        return True
+
+
+def is_reentrant_checkpoint(node: Node) -> bool:
+    return type(node).__name__ == "CheckpointFunctionBackward"
+
+
+def python_backward(node: Node) -> CodeType | None:
+    """The code of a node that an `autograd.Function` made."""
+    backward = getattr(getattr(node, "_forward_cls", None), "backward", None)
+    return getattr(getattr(backward, "__wrapped__", backward), "__code__", None)
+
+
+def multiplier(node: Node | None) -> Tensor | None:
+    """The constant of `loss * constant`, before the node has run."""
+    if node is None or node.name() != "MulBackward0" or node.next_functions[1][0] is not None:
+        return None
+    other: Tensor | None = getattr(node, "_saved_other", None)
+    return other
+
+
+# The dispatcher
+
+_Key = _find("_C.DispatchKey", "recovering attention and compiled code in place")
+_include_key = _find("_C._SetExcludeDispatchKeyGuard", "recovering an RNN or attention in backward")
+_push_mode = _find("_C._push_on_torch_dispatch_stack", "recovering a backward operation in place")
+_pop_mode = _find("_C._pop_torch_dispatch_stack", "recovering a backward operation in place")
+_BaseMode: Any = _find("utils._python_dispatch.TorchDispatchMode", "slicing a model", object)
+_current_mode = _find("utils._python_dispatch._get_current_dispatch_mode", "recovering inside checkpoints", _nothing)
+unobserved: Callable[[], contextlib.AbstractContextManager[object]] = _find(
+    "_C._DisableTorchDispatch", None, contextlib.nullcontext
+)  # hides our own copies from the user's dispatch modes
+CAN_PUSH_MODES = None not in (_push_mode, _pop_mode) and _BaseMode is not object
+
+
+class DispatchMode(_BaseMode):  # type: ignore[misc]
+    """Sees every ATen operation of this thread, and of the backward passes that it starts."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would import Dynamo, which takes seconds
+
+    def __torch_dispatch__(self, op: AtenOp, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.dispatch(op, args, kwargs or {})
+
+    def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def push(self) -> None:
+        """Unlike `with`, this touches only state that the autograd engine resets after a failed node."""
+        _push_mode(self)
+
+    def pop(self) -> None:
+        _pop_mode(None)
+
+
+@contextlib.contextmanager
+def modes_lifted(tag: str) -> Iterator[None]:
+    """Leave the innermost dispatch mode for a while, if it has this tag."""
+    mode = _current_mode()
+    if getattr(mode, "tag", None) != tag:
+        yield
+        return
+    mode.pop()
+    try:
+        yield
+    finally:
+        mode.push()
+
+
+hide_from_dynamo(DispatchMode.__torch_dispatch__.__code__, callees_too=True)
+
+
+def op_name(op: AtenOp) -> str:
+    """Such as "aten::convolution"."""
+    schema = getattr(op, "_schema", None)
+    return str(op) if schema is None else str(schema.name)
+
+
+@cache
+def argument_names(op: AtenOp) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def aten(name: str) -> AtenOp | None:
+    return getattr(getattr(torch.ops.aten, name, None), "default", None)
+
+
+CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
+CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
+CUDNN_RNN = "_cudnn_rnn"
+CTC = "_ctc_loss"
+CUDNN_CTC = "_cudnn_ctc_loss"
+CONVOLUTION = "_convolution"  # what traced and scripted models call
+BATCH_NORM = "_native_batch_norm_legit"
+ASSERTIONS = ("_assert_async",)
+_libraries: list[Any] = []
+
+
+def add_kernel(op: AtenOp, above_modes: bool, kernel: Callable[..., Any]) -> None:
+    """Route an operation through `kernel(call, args, kwargs)` for good: removing a kernel that runs would crash.
+
+    Both keys are ones that these operations fall through, so no kernel of torch's or of the user's is replaced.
+    """
+    if _Key is None:
+        return
+    key = _Key.ADInplaceOrView if above_modes else _Key.BackendSelect
+
+    def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return kernel(partial(op.redispatch, keys.remove(key)), args, kwargs)
+
+    hide_from_dynamo(route.__code__, callees_too=True)
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, route, key.name, with_keyset=True)
+    _libraries.append(library)
+
+
+@contextlib.contextmanager
+def autograd_inside_kernel() -> Iterator[None]:
+    """Record a graph although the dispatcher has already passed autograd."""
+    keys = (_Key.AutogradFunctionality, _Key.AutogradOther, _Key.ADInplaceOrView)
+    with contextlib.ExitStack() as stack, torch.enable_grad():
+        for key in keys:
+            stack.enter_context(_include_key(key, False))
+        yield
+
+
+# Several ranks
+
+
+def count_collectives() -> int | None:
+    """How many collectives this rank has issued, over all groups; None where that cannot be read."""
+    try:
+        return sum(group._get_sequence_number_for_group() for group in torch.distributed.distributed_c10d._world.pg_map)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def in_first_static_step(ddp: Any) -> bool:
+    return bool(ddp.static_graph and not getattr(ddp, "_static_graph_delay_allreduce_enqueued", False))
+
+
+def has_plain_reducer(ddp: Any) -> bool:
+    """Whether gradients reach the other ranks only through the reducer's hooks, one parameter at a time."""
+    others = ("_use_python_reducer", "_delay_all_reduce_params", "mixed_precision")
+    return not any(getattr(ddp, name, None) for name in others) and hasattr(ddp.reducer, "_check_reducer_finalized")
+
+
+def has_finished_reduction(ddp: Any) -> bool:
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return False
+    return True
