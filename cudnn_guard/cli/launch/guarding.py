@@ -8,29 +8,24 @@ import multiprocessing.process
 import sys
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import fields
 from types import TracebackType
 from typing import Any
 
-from cudnn_guard import Incident, environment, safe_cudnn
+from cudnn_guard import Incident, safe_cudnn
 from cudnn_guard.cli.launch.journal import Entry, Journal
+from cudnn_guard.recovery.fault import recognise
+from cudnn_guard.reporting.text import gist
+
+Report = Callable[[BaseException | None], None]
 
 
 def guard_process(
     journal: str, remedies: Sequence[str] | None = None, rescue: str | None = None, **options: Any
 ) -> None:
     def record(incident: Incident) -> None:
-        Journal(journal).add(
-            Entry(
-                incident.cause,
-                incident.layer,
-                incident.error,
-                incident.fix,
-                incident.remedy,
-                incident.recovered,
-                tuple(incident.caveats),
-                environment.rank()[0],
-            )
-        )
+        values = {field.name: getattr(incident, field.name) for field in fields(Entry)}
+        Journal(journal).add(Entry(**{**values, "error": gist(incident.error)}))
 
     if remedies is not None:
         options["remedies"] = tuple(remedies)
@@ -41,7 +36,7 @@ def guard_process(
 
     def report(error: BaseException | None) -> None:
         """Have an error leave a block of its own, since the process may go on and must stay guarded."""
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and recognise(error) and not _is_reported(error):
             with contextlib.suppress(Exception):  # the program's error is the one to show
                 block = safe_cudnn(on_incident=record, **options)
                 block.__enter__()
@@ -53,7 +48,8 @@ def guard_process(
     _watch_workers(report)
 
 
-Report = Callable[[BaseException | None], None]
+def _is_reported(error: BaseException) -> bool:
+    return any(str(note).startswith("cudnn_guard ") for note in getattr(error, "__notes__", ()))
 
 
 def _watch_main_thread(report: Report) -> None:

@@ -60,6 +60,6 @@ def _explanation(output: bytes, entries: Sequence[Entry]) -> list[str]:
 def _after_reports(output: bytes, entries: Sequence[Entry]) -> bytes:
     """The guard's reports quote errors that have been dealt with, which must not be blamed for a later failure."""
     output = b" ".join(output.split())
-    quotes = {text for entry in entries for text in (entry.error.partition("\n")[0], entry.fix)}
+    quotes = {text for entry in entries for text in (entry.error, entry.fix)}
     marks = [b" ".join(quote.encode("utf-8", "replace").split()) for quote in quotes]
     return output[max((output.rfind(mark) + len(mark) for mark in marks if mark and mark in output), default=0) :]

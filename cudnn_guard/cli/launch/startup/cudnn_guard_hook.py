@@ -48,10 +48,11 @@ class _Watcher:
     def __init__(self, settings: str, journal: str) -> None:
         self.settings, self.journal = settings, journal
         self.searching = False
+        self.importing = 0  # a program that uses cudnn_guard itself may import torch from the middle of it
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
         """What the other finders find. Programs also look for torch without importing it, so this may run again."""
-        if name != "torch" or self.searching:
+        if self.searching or not (name == "torch" or name.startswith("cudnn_guard.")):
             return None
         self.searching = True  # another hook of this kind may ask us in its turn; Python's import lock is held
         try:
@@ -68,8 +69,12 @@ class _Watcher:
 
         def exec_module(module: "ModuleType") -> None:
             loader.exec_module = execute
-            execute(module)
-            if self in sys.meta_path:
+            self.importing += 1
+            try:
+                execute(module)
+            finally:
+                self.importing -= 1
+            if not self.importing and "torch" in sys.modules and self in sys.meta_path:
                 # A new list, since another thread may be in the middle of the old one.
                 sys.meta_path = [finder for finder in sys.meta_path if finder is not self]
                 self.start_guard()
