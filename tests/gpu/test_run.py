@@ -44,7 +44,9 @@ def test_an_unedited_script_finishes_despite_real_faults(tmp_path):
     assert "unable to find an engine" in run(script, "cuda").stderr
     guarded = run("-m", "cudnn_guard", "run", script, "cuda")
     assert guarded.returncode == 0
-    assert "size_limit" in guarded.stderr.rpartition("cudnn-guard: ")[2]
+    summary = guarded.stderr.rpartition("cudnn-guard: ")[2]
+    assert "Conv2d: recovered" in summary
+    assert "LSTM: recovered" in summary
     expected = [float(value) for value in run(script, "cpu").stdout.split()]
     assert len(expected) == 4
     assert [float(value) for value in guarded.stdout.split()] == pytest.approx(expected, rel=1e-2)
