@@ -11,7 +11,7 @@ import time
 
 import torch
 
-_SHARE = 0.008  # of the time, for copies; writing takes a little too
+_SHARE = 0.007  # of the time, for copies; the hooks and the writes take a little too
 
 # Costs are reckoned on slow hardware rather than measured: the host does not see a transfer's time, and ranks that
 # reckon alike choose alike.

@@ -28,11 +28,14 @@ class FaultRecord:
             self._own = [*self._own[-_KEPT:], (fault, steps)]
             with contextlib.suppress(OSError):  # writing the copy fails too, and says why
                 self._save()
-        if (fault, steps) not in self._earlier:
+        earlier = [text for text, count in self._earlier if count == steps]
+        if not earlier:
             return []
         return [
-            f"This is a repeating fault: it also came after {steps} steps before the last restart, so another restart "
-            "is unlikely to help.",
+            f"This is a repeating fault: it also came after {steps} steps before a restart, so another restart is "
+            "unlikely to help."
+            if fault in earlier
+            else f"An error also came after {steps} steps before a restart. One GPU fault can show in different ways.",
             "Suspect that step's batch or code rather than the hardware: resume with CUDA_LAUNCH_BLOCKING=1 to find "
             "the operation, check the batch's labels and indices, then mend or skip it.",
         ]

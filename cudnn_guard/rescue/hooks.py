@@ -18,6 +18,7 @@ from cudnn_guard.reporting.log import log
 from cudnn_guard.rescue import shutdown
 from cudnn_guard.rescue.job import Job
 from cudnn_guard.rescue.objects import identity, innermost
+from cudnn_guard.rescue.progress import Mode
 from cudnn_guard.rescue.rounds import Rounds
 
 P = ParamSpec("P")
@@ -39,14 +40,14 @@ _BLIND = (
     "The optimizer steps with no module call to be seen, as when the whole step is compiled, so a `with` block cannot "
     "tell where a step begins. Decorate the step instead."
 )
-_UNCOUNTED = "Decorated calls trained a model in eval mode before that could be seen, and some are not counted."
+_UNCOUNTED = "Some decorated calls that looked like validation may have been training, and are not counted."
 
 
 class _Thread(threading.local):
     depth = 0
     decorated = False  # the outermost guard, which decides what a step is
     trained = False
-    unproven = False
+    unproven: Mode | None = None
     updates = 0
 
 
@@ -83,7 +84,8 @@ class RescueHooks:
         self._blocks = 0  # outermost `with` blocks that are open, in any thread
         self._trainer: int | None = None  # the thread of the latest step
         self._rounds: Rounds | None = None  # while a `with` block is what marks the steps
-        self._unproven = False  # a forward in eval mode with gradients has run since the last step
+        # A forward in eval mode, or with no gradients (as in a reentrant checkpoint), is training if an update follows.
+        self._unproven: Mode | None = None
         self._unproven_calls = 0  # decorated calls that held nothing else
         self._stray_updates = 0  # since the last step
         self._sees_forwards = False
@@ -100,11 +102,16 @@ class RescueHooks:
         thread.depth += 1
         if thread.depth > 1:
             return
-        thread.decorated, thread.trained, thread.unproven, thread.updates = decorated, False, False, 0
+        thread.decorated, thread.trained, thread.unproven, thread.updates = decorated, False, None, 0
         if not decorated:
             self._blocks += 1
         elif self._is_between_steps():
-            self._job.progress.approach()
+            try:
+                self._job.progress.approach()
+            except BaseException as error:
+                if not isinstance(error, Exception) or shutdown.is_from_a_handler(error):
+                    thread.depth = 0  # Ctrl-C during the copy: the call will not be made
+                raise
 
     @_contained
     def leave(self, decorated: bool, completed: bool) -> None:
@@ -125,7 +132,7 @@ class RescueHooks:
             else:
                 progress.in_step = False
         elif self._is_between_steps():
-            self._unproven_calls += thread.decorated and thread.unproven
+            self._unproven_calls += thread.decorated and thread.unproven is not None
             progress.retreat()
 
     @_contained
@@ -135,15 +142,16 @@ class RescueHooks:
         if not (self._thread.depth or self._blocks) or next(module.parameters(), None) is None:
             return
         progress = self._job.progress
-        if torch.is_grad_enabled() and (module.training or progress.trains_in_eval):
+        mode = module.training, torch.is_grad_enabled()
+        if mode in progress.training_modes:
             self._job.objects.notice(module)
             self._sees_forwards = True
             progress.spent.clear()
             self._train(updated=False)
             return
-        if torch.is_grad_enabled():
+        if any(mode):
             self._job.objects.notice(module)
-            self._unproven = self._thread.unproven = True
+            self._unproven = self._thread.unproven = mode
         if self._is_between_steps():
             progress.pass_by(module, self._in_call())
 
@@ -167,7 +175,7 @@ class RescueHooks:
     def restore(self) -> int:
         with self._lock:
             steps = self._job.restore()
-            self._rounds, self._unproven, self._interrupted = None, False, False
+            self._rounds, self._unproven, self._interrupted = None, None, False
         return steps
 
     def _in_call(self) -> bool:
@@ -214,11 +222,13 @@ class RescueHooks:
         if self._members and identity(optimizer) not in self._members:
             return
         if not progress.in_step:
-            if self._unproven:
-                progress.trains_in_eval = self._sees_forwards = True
+            mode = self._thread.unproven if in_call else self._unproven
+            if mode:
+                progress.training_modes.add(mode)
+                self._sees_forwards = True
                 if self._unproven_calls > (0 if in_call else 1):
                     progress.doubt(_UNCOUNTED)
-            if self._unproven or in_call or (guarded and not self._sees_forwards):
+            if mode or in_call or (guarded and not self._sees_forwards):
                 self._train(updated=True)
             elif guarded:
                 self._stray_updates += 1
@@ -255,7 +265,7 @@ class RescueHooks:
         self._finish(1)
 
     def _finish(self, count: int) -> None:
-        self._unproven, self._unproven_calls, self._stray_updates = False, 0, 0
+        self._unproven, self._unproven_calls, self._stray_updates = None, 0, 0
         if self._interrupted:
             self._job.progress.doubt(_FAILED)
         self._job.finish(count)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cudnn_guard.reporting.log import log
-from cudnn_guard.rescue import loading, memory, shutdown
+from cudnn_guard.rescue import loading, memory, resumption, shutdown
 from cudnn_guard.rescue.copies import Copies, copies_kept
 from cudnn_guard.rescue.directory import Directory
 from cudnn_guard.rescue.objects import Objects
@@ -40,6 +40,7 @@ class Job:
         self.progress = Progress(self.objects, self._copies, self._every, contents)
         self._resumed_from = self.progress.steps
         if contents:
+            resumption.restore_random(contents["random"])  # last, since a loader may draw when it is loaded or read
             log("INFO", f"Rescue: resuming after {self.progress.steps} steps, from {path}.")
             for caveat in contents["caveats"]:
                 log("WARNING", f"Rescue: {path} may not resume the run exactly. {caveat}")

@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 from cudnn_guard.rescue import fileformat, plain, shards
 from cudnn_guard.rescue.fileformat import Contents
 from cudnn_guard.rescue.objects import Objects, innermost
-from cudnn_guard.rescue.resumption import restore_random
 
 
 def load(path: Path, objects: Objects) -> Contents:
-    """Load the objects, their gradients and the random state. Raises ValueError if the file is another run's."""
+    """Load the objects and their gradients. Raises ValueError if the file is another run's."""
     contents = fileformat.read(path)
     try:
         _load(contents, objects)
@@ -63,8 +62,6 @@ def _load(contents: Contents, objects: Objects) -> None:
     gradients = on_host(contents["gradients"])
     for name, parameter in parameters.items():
         parameter.grad = gradients[name].to(parameter.device) if name in gradients else None
-
-    restore_random(contents["random"])
 
 
 def _move(tensor: torch.Tensor, device: str) -> torch.Tensor:

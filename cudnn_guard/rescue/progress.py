@@ -19,6 +19,8 @@ from cudnn_guard.rescue.draft import Draft
 from cudnn_guard.rescue.fileformat import Contents
 from cudnn_guard.rescue.objects import Objects, identity
 
+Mode = tuple[bool, bool]  # of a forward pass: `module.training`, and whether gradients are on
+
 _LONG_STEP = 10.0  # seconds; such a step, a whole epoch perhaps, is worth a copy the moment it ends
 
 _UNFINISHED = "It was taken before the next step began, so what the loop had yet to do after step {} is left out."
@@ -37,7 +39,7 @@ class Progress:
         self.steps: int = resumed["steps"] if resumed else 0
         self.in_step = False
         self.started = False
-        self.trains_in_eval: bool = resumed["trains_in_eval"] if resumed else False
+        self.training_modes: set[Mode] = set(resumed["training_modes"]) if resumed else {(True, True)}
         self.caveats: list[str] = []  # reasons why the number of steps may not be the loop's
         self.spent: set[int] = set()  # the optimizers that have stepped since the last training forward
         self._objects = objects
@@ -223,4 +225,4 @@ class Progress:
         self._copies.draft = draft.as_copy(not (waiting or self._disturbed), **notes, next_step=None)
 
     def _notes(self, *caveats: str) -> dict[str, Any]:
-        return {"caveats": [*self.caveats, *caveats], "trains_in_eval": self.trains_in_eval}
+        return {"caveats": [*self.caveats, *caveats], "training_modes": sorted(self.training_modes)}
