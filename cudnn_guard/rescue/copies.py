@@ -123,6 +123,8 @@ class Copies:
                 sentences.append(failure or _describe(copy))
                 # Other ranks may have no such draft.
                 wanted -= not failure and copy.settled and (copy is not draft or self._directory.world == 1)
+        if (queued := self._queued) and queued.has_arrived():  # its own thread may not get another chance
+            self._write(queued)
         self._flushing = ()
         return list(dict.fromkeys(sentences))
 

@@ -27,7 +27,7 @@ class Buffers:
         self._sections: dict[str, list[torch.Tensor]] = {}
         self._origins: dict[str, list[torch.device]] = {}
         self._receipts: dict[torch.device, torch.Tensor] = {}
-        self._awaited: list[torch.Tensor] = []
+        self._awaited: list[ctypes.c_int64] = []
         self._immortal = False
 
     def fill(self, section: str, state: object) -> Any:
@@ -66,14 +66,16 @@ class Buffers:
                 if device not in self._receipts:
                     self._receipts[device] = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=True)
                 stamp = torch.full((1,), serial, dtype=torch.int64, device=device)
-                awaited.append(self._receipts[device].copy_(stamp, non_blocking=True))
+                self._receipts[device].copy_(stamp, non_blocking=True)
+                # Read without torch: a daemon thread that is inside it when the interpreter exits aborts the process.
+                awaited.append(ctypes.c_int64.from_address(self._receipts[device].data_ptr()))
         self._awaited, self.serial = awaited, serial
         return serial
 
     def holds(self, serial: int, patience: float = 0.0) -> bool:
         """Whether that copy is here in full, or is within `patience` seconds. This makes no call to CUDA."""
         end = time.monotonic() + patience
-        while self.serial == serial and any(receipt.item() != serial for receipt in self._awaited):
+        while self.serial == serial and any(receipt.value != serial for receipt in self._awaited):
             if time.monotonic() >= end:
                 return False
             time.sleep(0.001)

@@ -1,6 +1,7 @@
 """What is written, what is read back, and what is refused."""
 
 import collections
+import ctypes
 import errno
 import gc
 import shutil
@@ -228,7 +229,7 @@ def test_copies_queued_behind_a_fault_are_not_trusted(tmp_path, monkeypatch):
 
     def lost(buffers):
         serial = seal(buffers)
-        buffers._awaited = [torch.zeros(1)]
+        buffers._awaited = [ctypes.c_int64(0)]
         for buffer, _ in buffers.origins():
             buffer.zero_()
         return serial
