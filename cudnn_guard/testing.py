@@ -36,8 +36,17 @@ _MESSAGES = {
     "out_of_memory": "CUDA out of memory. Tried to allocate 2.00 GiB.",
 }
 _BY_SIZE = ("size_limit", "out_of_memory")
-_CUDNN_WORK = ("convolution", "batch_norm", "rnn", "lstm", "grid_sampler", "ctc_loss", "attention")
-_OTHER_WORK = ("aten::mm", "aten::addmm", "aten::bmm", "aten::embedding", "layer_norm", "group_norm")
+_CUDNN_WORK = ("conv", "batch_norm", "instance_norm", "rnn", "lstm", "gru", "grid_sampler", "ctc_loss", "attention")
+_OTHER_WORK = (
+    "aten::linear",
+    "aten::matmul",
+    "aten::mm",
+    "aten::addmm",
+    "aten::bmm",
+    "aten::embedding",
+    "layer_norm",
+    "group_norm",
+)
 _ROWS = "cudnn_guard.testing"
 
 
@@ -159,7 +168,7 @@ class _Injector(torch_private.DispatchMode):
         if place is None:
             return None
         # The guard may run the layer's one operation on a part of its batch.
-        is_cut = any(word in name for word in ("convolution", "grid_sampler")) and self._batch_dim == 0
+        is_cut = any(word in name for word in ("conv", "grid_sampler")) and self._batch_dim == 0
         return min(place, len(first)) if is_cut else place
 
 

@@ -14,6 +14,7 @@ from types import CodeType
 from typing import Any, TypeAlias
 
 import torch
+import wrapt
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.nn import Module
@@ -104,8 +105,8 @@ def is_replica(module: Module) -> bool:
 
 
 def uncompiled(module: Module) -> Module:
-    original: Module = module._modules["_orig_mod"] if "_orig_mod" in module._modules else module  # type: ignore[assignment]
-    return original
+    children: Any = module._modules  # a scripted module's has no `get`
+    return children["_orig_mod"] if "_orig_mod" in children else module  # type: ignore[no-any-return]  # noqa: SIM401
 
 
 def is_compiled(module: Module) -> bool:
@@ -143,16 +144,15 @@ def introduce_to_torchscript(wrapper: Callable[..., Any], original: Callable[...
     return True
 
 
-def introduce_to_dynamo(originals: Iterable[tuple[Callable[..., Any], Callable[..., Any]]]) -> bool:
-    """Dynamo lists torch's functions once. If it finds our wrappers there, it must learn of the originals too."""
-    rules = getattr(sys.modules.get("torch._dynamo.trace_rules"), "get_torch_obj_rule_map", None)
-    if rules is None or not rules.cache_info().currsize:
-        return False
-    table = rules()
-    for wrapper, original in originals:
-        if wrapper in table:
-            table.setdefault(original, table.pop(wrapper))
-    return True
+def introduce_to_dynamo(names: Sequence[str]) -> None:
+    """Dynamo lists torch's functions by their public names, where it may find our wrappers. So it gets other names."""
+
+    def extend(rules: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            rule = rules.TorchInGraphFunctionVariable
+            rules.torch_name_rule_map.append({f"torch._C._VariableFunctions#{name}": rule for name in names})
+
+    wrapt.register_post_import_hook(extend, "torch._dynamo.trace_rules")
 
 
 # Tracing and compiling

@@ -98,7 +98,7 @@ class _Entry:
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         scope = self._scope
         try:
-            scope.steps = scope.parent.steps if scope.parent and not scope.is_guest else ()
+            scope.steps = scope.parent.steps if scope.parent and not scope.is_outermost else ()
             if isinstance(error, Exception) and (fault := Fault.of(error, scope)) is not None:
                 fault.escalate()
         finally:

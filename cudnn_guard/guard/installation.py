@@ -19,12 +19,12 @@ from cudnn_guard.recovery.scope import Position, Scope, Settings, innermost, ope
 from cudnn_guard.reporting.log import log
 
 _KEY = "cudnn_guard"
-_dynamo_knows = False
+_process_wide: Scope | None = None
 
 
 def enter(settings: Settings, site: object, decorated: bool) -> Scope:
     with patches.lock:
-        entered = Scope(settings, site, scope.own())
+        entered = Scope(settings, site, scope.own() or _process_wide)
         if not open_scopes:
             _install()
         open_scopes.append(entered)
@@ -34,10 +34,16 @@ def enter(settings: Settings, site: object, decorated: bool) -> Scope:
     return entered
 
 
+def extend_to_process() -> None:
+    """Put the guards of all other threads inside this thread's, which is never left."""
+    global _process_wide
+    _process_wide = scope.own()
+
+
 def leave(left: Scope, settings: Settings, decorated: bool, completed: bool) -> None:
     try:
         left.steps = ()
-        if left.pending and (left.parent is None or completed) and not position.in_model:
+        if left.pending and (left.is_outermost or completed) and not position.in_model:
             fault.settle(left)
         for rescuer in settings.rescuers:
             rescuer.leave(decorated, completed)
@@ -45,7 +51,7 @@ def leave(left: Scope, settings: Settings, decorated: bool, completed: bool) -> 
         left.open = False
         if innermost.get() is left:
             innermost.set(left.parent)
-        if left.parent is None:
+        if left.is_outermost:
             left.calls.clear()
         with patches.lock:
             open_scopes.remove(left)
@@ -74,14 +80,11 @@ def _install() -> None:
 
 
 def _uninstall() -> None:
-    global _dynamo_knows
     torch_private.BEFORE_OPTIMIZER_STEP.pop(_KEY, None)
     torch_private.AFTER_OPTIMIZER_STEP.pop(_KEY, None)
     torch_private.intercept_module_calls(None)
     for patch in _patches():
         patch.remove()
-    if not _dynamo_knows:
-        _dynamo_knows = torch_private.introduce_to_dynamo((patch.wrapper, patch.original) for patch in _patches())
 
 
 def _before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

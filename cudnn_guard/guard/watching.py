@@ -73,7 +73,7 @@ def _begin(
         for rescuer in current.settings.rescuers:
             rescuer.before_forward(module)
     if current.is_guest and module.training:
-        for host in current.lineage():
+        for host in current.hosts():
             _block_steps(host, "a model was called in another thread meanwhile")
     call = ModelCall(module, run, eager or partial(torch_private.call_eagerly, module), arguments)
     call.ddp = position.ddp
@@ -137,10 +137,10 @@ def _through_ddp(
 
 def wrap_engine(engine: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
     def run_backward(roots: Any, *args: Any, **options: Any) -> Any:
-        if is_dynamo_compiling() or len(args) != 4 or torch_private.in_backward() or torch_private.is_tracing():
+        if is_dynamo_compiling() or len(args) < 4 or torch_private.in_backward() or torch_private.is_tracing():
             return engine(roots, *args, **options)
         current = scope.current()
-        request = Request(roots, args[0], args[1], args[2], args[3], options)
+        request = Request(roots, args[0], args[1], args[2], args[3], args[4:], options)
         if current is None or current.backward or position.in_op or health.is_capturing():
             return engine(roots, *args, **options)
         if position.in_model:
@@ -165,7 +165,7 @@ def before_update(optimizer: Optimizer) -> None:
         for step in current.steps:
             step.see_update()
         if current.is_guest:
-            for host in current.lineage():
+            for host in current.hosts():
                 _block_steps(host, "an optimizer made a step in another thread meanwhile")
 
 

@@ -24,6 +24,12 @@ class Attention(Op):
     def length(self, call: Call) -> int:
         return 0 if call["dropout_p"] else super().length(call)  # backward draws the masks again, from one seed
 
+    def has_rows(self, call: Call, name: str) -> bool:
+        value, query = call[name], call["query"]
+        if value is None or name not in ("attn_bias", "attn_mask"):
+            return value is not None
+        return value.dim() == query.dim() and len(value) == len(query)  # or it is broadcast over the batch
+
     def without_cudnn(self, call: Call) -> Any:
         with flags.attention_off:
             return call()

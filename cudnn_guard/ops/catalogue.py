@@ -68,9 +68,6 @@ CUDNN_ATTENTION_KERNELS = {
 }
 CPU_ATTENTION_KERNELS = {
     CPU_ATTENTION: Attention("attention", "forward", "query", _FORWARD_ROWS, checked=1),
-    f"{CPU_ATTENTION}_backward": Attention(
-        "attention", "backward", "query", _BACKWARD_ROWS, gradient="grad_out", checked=3
-    ),
 }
 
 _GRID_ROWS = ("grid", "grad_output")
@@ -86,6 +83,9 @@ _SHIELDED = {
         for dims in (2, 3)
     },
     f"{CUDNN_RNN}_backward": rnn.CudnnRnnBackward("rnn", "backward", gradient="grad_output", checked=4),
+    f"{CPU_ATTENTION}_backward": Attention(
+        "attention", "backward", "query", _BACKWARD_ROWS, gradient="grad_out", checked=3
+    ),
     "mkldnn_rnn_layer_backward": Op("rnn", "backward"),
     f"{CTC}_backward": Op("ctc", "backward", input="log_probs"),
 }

@@ -60,18 +60,15 @@ class Op:
 
     def in_pieces(self, call: Call, count: int) -> Any:
         rows = self.length(call)
-        rank = call[self.input].dim()
         step = -(-rows // count)
-        # A mask may be broadcast over the batch.
-        cut = {
-            name: value.split(step)
-            for name in self.batched
-            if (value := call[name]) is not None and value.dim() == rank and len(value) == rows
-        }
+        cut = {name: call[name].split(step) for name in self.batched if self.has_rows(call, name)}
         results = [call.but(**dict(zip(cut, parts, strict=True)))() for parts in zip(*cut.values(), strict=True)]
         if isinstance(results[0], Tensor):
             return concatenate(results)
         return tuple(self._join(index, parts) for index, parts in enumerate(zip(*results, strict=True)))
+
+    def has_rows(self, call: Call, name: str) -> bool:
+        return call[name] is not None
 
     def _join(self, index: int, parts: Sequence[Any]) -> Any:
         if not isinstance(parts[0], Tensor) or not parts[0].dim():

@@ -1,4 +1,4 @@
-"""For a fault that no guarded operation cured: run a whole model or step again, to find the operation or avoid cuDNN."""
+"""Running a whole model or step again, to find the operation that failed, or else to avoid cuDNN."""
 
 from __future__ import annotations
 

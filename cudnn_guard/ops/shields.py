@@ -6,9 +6,11 @@ its saved tensors stay as torch made them, and the shield also works where backw
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from cudnn_guard import torch_private
 from cudnn_guard.ops import catalogue
@@ -42,11 +44,10 @@ class Shield(torch_private.DispatchMode):
         owner = next(each for each in (self._weight, model, self._home.site) if each is not None)
         return GuardedCall(op, call, self._home.scope(), owner, model).run()
 
-    def before(self, _: object) -> None:
-        self.push()
-
-    def after(self, _: object, __: object) -> None:
-        self.pop()
+    def cover(self, node: Node) -> None:
+        node.metadata[_KEY] = self  # type: ignore[index]
+        node.register_prehook(lambda _: self.push())
+        node.register_hook(lambda _, __: self.pop())
 
 
 def shield(result: Any, call: Call, home: Scope, owner: object) -> None:
@@ -59,9 +60,14 @@ def shield(result: Any, call: Call, home: Scope, owner: object) -> None:
     mode = Shield(home, owner)
     for node in graphs.explore(start, set(graphs.edges(call.tensors())), _MAX_NODES).nodes:
         if any(word in node.name() for word in catalogue.SHIELDED_NODES):
-            node.metadata[_KEY] = mode  # type: ignore[index]
-            node.register_prehook(mode.before)
-            node.register_hook(mode.after)
+            mode.cover(node)
+
+
+def shield_attention(nodes: Iterable[Node], home: Scope) -> None:
+    """Attention's backward on the CPU passes no key at which a kernel could guard it."""
+    for node in nodes if torch_private.CAN_PUSH_MODES else ():
+        if "AttentionForCpu" in node.name() and _KEY not in node.metadata:  # type: ignore[operator]
+            Shield(home, None).cover(node)
 
 
 def running_shield() -> Shield | None:

@@ -24,6 +24,7 @@ _planned = plans.plans.entries
 
 
 def patches() -> list[Patch]:
+    torch_private.introduce_to_dynamo([name for module, name, _, _ in catalogue.FUNCTIONS if module is torch])
     return [
         Patch(module, name, lambda original, patch, op=op, names=names: _wrap(original, patch, op, names))  # type: ignore[misc]
         for module, name, op, names in catalogue.FUNCTIONS
@@ -72,5 +73,5 @@ def _wrap(original: Callable[..., Any], patch: Patch, op: Op, names: tuple[str, 
 
     torch_private.hide_from_dynamo(wrapper.__code__, callees_too=True)
     wrapper.__name__ = wrapper.__qualname__ = patch.name
-    wrapper.__doc__ = original.__doc__
+    wrapper.__module__, wrapper.__doc__ = patch.module.__name__, original.__doc__
     return wrapper if torch_private.introduce_to_torchscript(wrapper, original, patch.name) else original

@@ -151,7 +151,7 @@ def _announce(fault: Fault, outcome: Outcome | None) -> str:
     if outcome:
         outcome.incident = incident
         outcome.told.put(fault.scope.site, True)
-    summary = text.summary(incident, fault.operation, findings, notes)
+    summary = contained("wording the report", text.summary, incident, fault.operation, findings, notes) or str(incident)
     count = _count(fault, incident)
     level = "WARNING" if outcome else "ERROR"
     if count == 1:

@@ -134,7 +134,7 @@ class Fault:
             error.__notes__ = [*getattr(error, "__notes__", ()), note]  # type: ignore[attr-defined,unused-ignore]
 
     def _find_layer(self, error: BaseException) -> None:
-        above = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        above = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this frame would hold itself
         below = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         modules = list(_modules_in([*reversed(above), *below]))
         if modules:

@@ -42,17 +42,24 @@ class Conditions:
         self._autocast = [(d, torch.get_autocast_dtype(d)) for d in _AUTOCAST_DEVICES if torch.is_autocast_enabled(d)]
 
     @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        modules = zip(alive(self._inventory.modules), self._modes, strict=False)
-        switched = [(module, mode) for module, mode in modules if module.training != mode]
+    def revisiting(self) -> Iterator[None]:
+        """Put the modules in the modes that they had, and afterwards everything as it is now."""
+        with contextlib.ExitStack() as stack:
+            for module, mode in zip(alive(self._inventory.modules), self._modes, strict=False):
+                if module.training != mode:
+                    module.training = mode
+                    stack.callback(setattr, module, "training", not mode)
+            stack.callback(RandomState.capture().restore)
+            stack.callback(Snapshot(self._inventory).restore, counters_too=True)
+            yield
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack, torch.enable_grad():
             wanted = dict(self._autocast)
             for device in _AUTOCAST_DEVICES:
                 if device in wanted or torch.is_autocast_enabled(device):
                     stack.enter_context(torch.autocast(device, wanted.get(device), enabled=device in wanted))
-            for module, mode in switched:
-                module.training = mode
-                stack.callback(setattr, module, "training", not mode)
             yield
 
 

@@ -18,7 +18,7 @@ class Patch:
 
     def __init__(self, module: ModuleType, name: str, wrap: Callable[[Function, Patch], Function]) -> None:
         self.name = name
-        self._module, self._namespace, self._wrap = module, vars(module), wrap
+        self.module, self._namespace, self._wrap = module, vars(module), wrap
         self._found: Any = self  # the entry of the namespace; None where the module computes the attribute
         self._applied = False
         self.original: Any = None
@@ -27,7 +27,7 @@ class Patch:
     def apply(self) -> None:
         found = self._namespace.get(self.name)
         if found is not self._found and found is not self.wrapper:
-            self._found, self.original = found, getattr(self._module, self.name)
+            self._found, self.original = found, getattr(self.module, self.name)
             self.wrapper = self._wrap(self.original, self)
         self._namespace[self.name] = self.wrapper
         self._applied = True

@@ -85,6 +85,7 @@ class Scope:
         self.pending: list[Fault] = []  # declined by an inner place, and on their way to an outer one
         self.calls: dict[Any, Any] = {}  # the model calls that await their backward pass
         self.is_guest = guest or (parent is not None and parent.thread != self.thread)
+        self.is_outermost = parent is None or self.is_guest
         if parent is not None:
             self.heard_by = parent.heard_by
         if parent is not None and not self.is_guest:
@@ -98,6 +99,10 @@ class Scope:
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def hosts(self) -> list[Scope]:
+        """The guards of other threads that this one is inside."""
+        return [scope for scope in self.lineage() if scope.pending is not self.pending]
 
     def owner(self) -> object:
         model = self.model and self.model()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cudnn_guard.recovery import finite
 from cudnn_guard.recovery.copies import Copies, copies_of
 from cudnn_guard.recovery.fault import Refusal
 from cudnn_guard.recovery.model_call import Arguments, ModelCall
@@ -39,8 +40,10 @@ class Recipe:
 class Accumulation:
     """One run through all pieces. If a piece fails, everything is taken back."""
 
-    def __init__(self, recipe: Recipe, pieces: list[Piece], log: GradientLog, settings: Settings) -> None:
+    def __init__(self, recipe: Recipe, pieces: list[Piece], log: GradientLog, settings: Settings, first: bool) -> None:
         self._recipe, self._pieces, self._log, self._settings = recipe, pieces, log, settings
+        self._first = first
+        self._gradients: finite.Fingerprint | None = None
         self.count = len(pieces)
         self.caveats: list[str] = []
         self._scale = 1.0
@@ -101,14 +104,19 @@ class Accumulation:
         if self._scale != 1:
             request.grads = tuple(None if grad is None else grad * self._scale for grad in request.grads)
 
+    def after_backward(self) -> None:
+        if self._first:  # not every edit shows in a version counter, but this check synchronises
+            self._gradients = finite.Fingerprint(leaf.grad for leaf in self._leaves.values() if leaf.grad is not None)
+
     def _run_piece(self, function: Callable[..., Any], piece: Piece, total: float) -> Any:
         args, kwargs, weight = piece
         self._scale = weight / total if self._recipe.accumulate == "mean" else 1.0
         for _, start in self._statistics.values():
             for copies in start:
                 copies.restore()
+        self._gradients = None
         result = function(*args, **kwargs)
-        if self._log.was_edited_since():
+        if self._log.was_edited_since() or (self._gradients and not self._gradients.is_current()):
             raise Refusal(_EDITS)
         self._log.next_piece()
         for key, leaf in self._leaves.items():

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.ops import reruns
+from cudnn_guard.ops import reruns, shields
 from cudnn_guard.recovery import graphs, ladder, ranks
 from cudnn_guard.recovery.fault import Fault, Refusal
 from cudnn_guard.recovery.graphs import Region
@@ -34,6 +34,7 @@ class Request:
     keep_graph: bool
     create_graph: bool
     inputs: Sequence[Any]
+    more: tuple[Any, ...]
     options: dict[str, Any]
 
     @property
@@ -63,6 +64,8 @@ class Backward:
     def run(self) -> Any:
         scope, steps = self._scope, self._scope.steps
         earned = self._earned()
+        if self._graph is not None:
+            shields.shield_attention(self._graph.nodes, scope)
         try:
             for step in steps:
                 step.before_backward(self)
@@ -111,7 +114,7 @@ class Backward:
             if not inputs:
                 return ()
         arguments = (request.roots, request.grads, request.keep_graph, request.create_graph, inputs)
-        return self._engine(*arguments, **request.options)
+        return self._engine(*arguments, *request.more, **request.options)
 
     def _remedies(self, fault: Fault, call: ModelCall | None) -> Iterator[Remedy[None]]:
         request = self.request

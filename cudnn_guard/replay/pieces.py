@@ -85,7 +85,7 @@ class Pieces:
     def _accumulation(self, count: int) -> Accumulation:
         step, settings = self._step, self._step.scope.settings
         pieces = self._recipe.pieces(step.arguments, count, settings.min_batch)
-        return Accumulation(self._recipe, pieces, step.journal.gradients, settings)
+        return Accumulation(self._recipe, pieces, step.journal.gradients, settings, first=step.is_repeating)
 
     def _run(self, accumulation: Accumulation) -> Any:
         step = self._step

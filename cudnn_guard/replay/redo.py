@@ -21,9 +21,7 @@ from cudnn_guard.recovery.fault import Fault, Refusal
 from cudnn_guard.recovery.graphs import Edge, Region
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import ModelCall
-from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.scope import Scope
-from cudnn_guard.recovery.snapshot import Snapshot
 from cudnn_guard.replay.awaiting import Ticket, output_edges
 from cudnn_guard.replay.ledger import Ledger
 from cudnn_guard.slicing import model
@@ -83,17 +81,15 @@ class Redo:
 
     def _again(self, scope: Scope, forward: model.Forward) -> None:
         call = self._call
-        snapshot, random = Snapshot(call.inventory), RandomState.capture()
+        assert call.conditions is not None
         scope.backward = True  # so that it is not taken for another of the user's
         try:
-            assert call.conditions is not None
-            with call.conditions.restored():
-                outputs = trees.tensors(call.again(forward))
-            self._finish(outputs)
+            with call.conditions.revisiting():
+                with call.conditions.forward():
+                    outputs = trees.tensors(call.again(forward))
+                self._finish(outputs)
         finally:
             scope.backward = False
-            snapshot.restore(counters_too=True)
-            random.restore()
 
     def _finish(self, outputs: list[Tensor]) -> None:
         cut, grads = self._cut, self._ticket.grads

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -109,6 +109,8 @@ class Step:
             if self._checks_gradients:
                 self._check_finite([leaf.grad for leaf in backward.ledger.leaves if leaf.grad is not None], backward)
             self.journal.after_backward()
+        else:
+            self.accumulation.after_backward()
 
     def finish(self, result: Any) -> Any:
         if self.scope.settings.check_finite and not self.journal.gradients:

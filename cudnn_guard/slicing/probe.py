@@ -24,6 +24,8 @@ BATCH_NORM = "Batch norm normalises each slice by that slice's own statistics. I
 CHANCE = "Dropout and other random layers draw other numbers than they would for the whole batch."
 COUNTERS = "The output depends on a plain attribute that the failed attempt had already advanced."
 
+_MAX_TOO_LARGE = 4
+
 
 @dataclass
 class Layout:
@@ -60,7 +62,7 @@ def probe(module: Module, run: Callable[..., Any], arguments: Arguments) -> Layo
 
 
 def _search(trials: Trials, arguments: Arguments) -> Layout:
-    reason = None
+    reason, too_large = None, 0
     for batch, inputs in candidates.candidates(arguments):
         rows = candidates.probe_rows(arguments, batch)
         # The graph of three rows may be too much already.
@@ -79,7 +81,11 @@ def _search(trials: Trials, arguments: Arguments) -> Layout:
                     reason = reason or f"it fails on a part of the batch, with {type(error).__name__}"
                     break
         else:
-            raise Unsliceable(reason or "it fails even on two rows, so its slices cannot be checked")
+            too_large += 1  # or the guess has left the real batch whole
+            if too_large == _MAX_TOO_LARGE:
+                break
+    if too_large:
+        raise Unsliceable("it fails even on two rows, so its slices cannot be checked")
     raise Unsliceable(reason or "none of its arguments has a batch of more than one row")
 
 

@@ -6,7 +6,6 @@ sum, so accumulation, hooks and DDP's reducer see what they would see of the who
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -143,7 +142,11 @@ class SlicedCall:
         inputs = iter(saved)
         arguments = trees.copy_tree(self._skeleton, lambda _: next(inputs))
         totals = _Totals(saved, self._input_spans, self._layout.batch)
-        with self._rewinding(), reruns.taking(way, scope), torch_private.gradient_hooks_muted(totals.leaves):
+        with (
+            self._conditions.revisiting(),
+            reruns.taking(way, scope),
+            torch_private.gradient_hooks_muted(totals.leaves),
+        ):
             for rows in cuts.divide(self._layout.batch, count):
                 self._snapshot.restore(counters_too=True)
                 self._backward_slice(arguments, rows, grads, totals, self._quiet and not scope.careful)
@@ -153,7 +156,7 @@ class SlicedCall:
         self, arguments: Arguments, rows: range, grads: Gradients, totals: _Totals, quiet: bool
     ) -> None:
         create_graph = torch.is_grad_enabled()
-        with self._conditions.restored():
+        with self._conditions.forward():
             part, own = self._part(arguments, rows, attached=create_graph)
             outputs = trees.tensors(self._call(part, rows, quiet))
         incoming = [(span, grad) for span, grad in zip(self._output_spans, grads, strict=True) if span.is_in(rows)]
@@ -164,15 +167,6 @@ class SlicedCall:
             if grad is not None and output.requires_grad and (span != cuts.Span() or not rows.start)
         ]
         totals.add(pairs, own, rows, create_graph)
-
-    @contextlib.contextmanager
-    def _rewinding(self) -> Iterator[None]:
-        snapshot, random = Snapshot(self._inventory), RandomState.capture()
-        try:
-            yield
-        finally:
-            snapshot.restore(counters_too=True)
-            random.restore()
 
     def constants(self, outputs: list[Tensor]) -> list[Tensor]:
         return [output for output, learns in zip(outputs, self._learns, strict=True) if not learns]

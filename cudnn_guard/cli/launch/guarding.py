@@ -14,6 +14,7 @@ from typing import Any
 
 from cudnn_guard import Incident, safe_cudnn
 from cudnn_guard.cli.launch.journal import Entry, Journal
+from cudnn_guard.guard import installation
 from cudnn_guard.recovery.fault import recognise
 from cudnn_guard.reporting.text import gist
 
@@ -43,6 +44,7 @@ def guard_process(
                 block.__exit__(type(error), error, error.__traceback__)
 
     safe_cudnn(on_incident=record, **options).__enter__()
+    installation.extend_to_process()
     _watch_main_thread(report)
     _watch_threads(report)
     _watch_workers(report)

@@ -1,0 +1,70 @@
+"""The stand-ins for cuDNN's own kernels, against autograd. Only a GPU calls them, but they compute anywhere."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cudnn_guard.ops import catalogue, rnn
+from cudnn_guard.ops.call import Call
+from cudnn_guard.recovery import trees
+from cudnn_guard.torch_private import CUDNN_ATTENTION, CUDNN_RNN, aten
+
+
+def without_cudnn(name, **arguments):
+    op = {**catalogue.shielded(), **catalogue.resolve(catalogue.CUDNN_ATTENTION_KERNELS)}[aten(name)]
+    with torch.no_grad():
+        return op.without_cudnn(Call(None, (), arguments, ()))
+
+
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True}, {"batch_first": True, "bias": False}])
+def test_an_rnn_in_pieces_along_time(kind, options):
+    layer = kind(2, 3, num_layers=2, **options)
+    x = torch.randn(7, 7, 2)
+    hx = torch.randn(4 if layer.bidirectional else 2, 7, 3)
+    hx = (hx, hx.cos()) if kind is nn.LSTM else hx
+    function = {nn.RNN: torch.rnn_tanh, nn.GRU: torch.gru, nn.LSTM: torch.lstm}[kind]
+    weights = list(layer.parameters())
+    call = Call(
+        function, (x, hx, weights, layer.bias, 2, 0.0, True, layer.bidirectional, layer.batch_first), {}, rnn.PADDED
+    )
+    pieces, whole = catalogue.RNN.in_pieces(call, 3), trees.tensors(layer(x, hx))
+    torch.testing.assert_close(list(pieces), whole)
+    torch.testing.assert_close(*(torch.autograd.grad(result[0].sum(), weights) for result in (pieces, whole)))
+
+
+@pytest.mark.parametrize("projection", [0, 2])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+def test_an_lstms_backward(projection, bias):
+    layer = nn.LSTM(2, 3, bias=bias, proj_size=projection)
+    x, hx, cx = (torch.randn(*shape, requires_grad=True) for shape in ((5, 4, 2), (1, 4, projection or 3), (1, 4, 3)))
+    output, weights = layer(x, (hx, cx))[0], list(layer.parameters())
+    grad = torch.randn_like(output)
+    shape = {"num_layers": 1, "batch_first": False, "bidirectional": False, "weight_stride0": len(weights), "mode": 2}
+    found = without_cudnn(f"{CUDNN_RNN}_backward", input=x, weight=weights, hx=hx, cx=cx, grad_output=grad, **shape)
+    torch.testing.assert_close(trees.tensors(found), list(torch.autograd.grad(output, [x, hx, cx, *weights], grad)))
+
+
+def test_batch_norms_backward():
+    x, weight, bias = (torch.randn(*shape, requires_grad=True) for shape in ((4, 3, 5), (3,), (3,)))
+    output, mean, inverse = torch.native_batch_norm(x, weight, bias, None, None, True, 0.1, 1e-5)
+    grad = torch.randn_like(output)
+    saved = {"save_mean": mean, "save_var": inverse, "epsilon": 1e-5}
+    found = without_cudnn("cudnn_batch_norm_backward", input=x, grad_output=grad, weight=weight, **saved)
+    torch.testing.assert_close(found, torch.autograd.grad(output, [x, weight, bias], grad))
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_bias": torch.randn(5, 5), "scale": 0.3}])
+def test_attention(options):
+    inputs = {name: torch.randn(2, 3, 5, 8, requires_grad=True) for name in ("query", "key", "value")}
+    query, key, value = inputs.values()
+    bias = torch.full((5, 5), -torch.inf).triu(1) if "is_causal" in options else options.get("attn_bias", 0)
+    scores = query @ key.transpose(-1, -2) * options.get("scale", 8**-0.5) + bias
+    expected = F.softmax(scores, -1) @ value
+    output, log_sum_exp, *_ = without_cudnn(CUDNN_ATTENTION, **inputs, **options)
+    torch.testing.assert_close((output, log_sum_exp), (expected, scores.logsumexp(-1, keepdim=True)))
+    grad = torch.randn_like(output)
+    found = without_cudnn(f"{CUDNN_ATTENTION}_backward", grad_out=grad, **inputs, **options)
+    torch.testing.assert_close(found, torch.autograd.grad(expected, [query, key, value], grad))

@@ -1,0 +1,130 @@
+"""`accumulate=`, `split=` and `merge=`."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from cudnn_guard import cudnn_guard
+from cudnn_guard.testing import inject
+from tests.training import Tripwire, convnet, images, plainnet, seed
+
+
+def run(guard, where=None, reduction="mean", zero=None, steps=3, build=plainnet):
+    """The gradients are never cleared unless `zero` says so, and so hold sums from the second step on."""
+    seed()
+    model, wire, rows = build(), Tripwire(max_batch=99, skip=0), []
+
+    def step(x, y):
+        rows.append(len(x))
+        if zero is not None:
+            model.zero_grad(set_to_none=zero)
+        logits = model(x)
+        if where == "loss":
+            wire(len(x))
+        loss = F.cross_entropy(logits, y, reduction=reduction)
+        loss.backward()
+        return {"loss": loss.item(), "logits": logits.detach(), "name": "train"}
+
+    guarded, results = guard(step), []
+    with wire.on(model[4], where) if where in ("forward", "backward") else torch.enable_grad():
+        for number in range(steps):
+            wire.max_batch = 4 if number else 99
+            results.append(guarded(*images(11)))
+    assert {result.pop("name") for result in results} == {"train"}
+    return (results, [p.grad for p in model.parameters()]), wire.fired, rows, model
+
+
+@pytest.mark.parametrize("where", ["forward", "loss", "backward"])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("zero", [None, True, False])
+def test_pieces_give_the_whole_batchs_gradient(where, reduction, zero):
+    incidents = []
+    guard = cudnn_guard(accumulate=reduction, on_incident=incidents.append)
+    result, fired, rows, _ = run(guard, where, reduction, zero)
+    assert fired and rows[-3:] == [4, 4, 3]
+    torch.testing.assert_close(result, run(lambda step: step, None, reduction, zero)[0], rtol=1e-4, atol=1e-4)
+    assert [(each.remedy, each.exact, each.replayed) for each in incidents] == [("split_batch", True, True)]
+
+
+def test_batch_norm_and_dropout_are_flagged():
+    incidents = []
+    *_, model = run(cudnn_guard(accumulate="mean", on_incident=incidents.append), "loss", build=convnet)
+    assert len(incidents[0].caveats) == 2
+    assert model[1].num_batches_tracked == 3
+
+
+def test_it_goes_back_to_whole_batches():
+    model, wire, rows = nn.Linear(4, 1), Tripwire(max_batch=4), []
+
+    @cudnn_guard(accumulate="sum")
+    def step(x):
+        wire(len(x))
+        rows.append(len(x))
+        model(x).sum().backward()
+
+    step(torch.ones(8, 4))
+    wire.max_batch = 8
+    for _ in range(39):
+        step(torch.ones(8, 4))
+    assert (rows[0], rows[-1]) == (4, 8)
+    assert model.bias.grad == 8 * 40
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_update_inside_is_an_error(by_hand):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    @cudnn_guard(accumulate="mean")
+    def step(x):
+        model(x).mean().backward()
+        model.bias.data.sub_(model.bias.grad) if by_hand else optimizer.step()
+
+    with pytest.raises(RuntimeError, match="must not update weights"):
+        step(torch.ones(2, 4))
+
+
+def test_split_and_merge_handle_an_odd_batch():
+    model, wire = nn.Linear(4, 1), Tripwire(max_batch=3)
+    points, owners = torch.randn(20, 4), torch.randint(8, (20,))
+
+    def step(images, points, owners):
+        wire(len(images))
+        loss = (model(points) * images[owners]).sum()
+        loss.backward()
+        return len(points)
+
+    def split(args, kwargs, count):
+        images, points, owners = args
+        for rows in torch.arange(len(images)).chunk(count):
+            mine = torch.isin(owners, rows)
+            yield (images[rows], points[mine], owners[mine] - rows[0]), kwargs, len(rows)
+
+    batch = torch.randn(8, 1), points, owners
+    expected = torch.autograd.grad((model(points) * batch[0][owners]).sum(), model.weight)[0]
+    assert cudnn_guard(step, accumulate="sum", split=split, merge=lambda results, weights: sum(results))(*batch) == 20
+    assert wire.fired
+    torch.testing.assert_close(model.weight.grad, expected)
+
+
+@pytest.mark.parametrize("trap", ["flat targets", "clipping", "count", "own batch"])
+def test_where_pieces_would_be_wrong_the_model_is_sliced(trap):
+    def attempt(guard, max_batch):
+        seed()
+        model, batch = nn.Sequential(nn.Linear(4, 3)), torch.randn(8, 2, 4)
+
+        def step(x, y):
+            logits = model(batch if trap == "own batch" else x)
+            F.cross_entropy(logits.flatten(0, 1)[: y.numel()], y.flatten()).backward()
+            if trap == "clipping":
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+            return len(x) if trap == "count" else None
+
+        with inject("out_of_memory", layer=model[0], max_batch=max_batch) as fault:
+            result = guard(step)(batch, torch.randint(3, (16,) if trap == "flat targets" else (8, 2)))
+        return result, model[0].weight.grad, fault.fired > 0
+
+    result, grad, fired = attempt(cudnn_guard(accumulate="mean"), 4)
+    assert fired
+    torch.testing.assert_close((result, grad), attempt(lambda step: step, 8)[:2])
