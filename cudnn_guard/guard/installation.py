@@ -15,7 +15,7 @@ from cudnn_guard.guard import watching
 from cudnn_guard.ops import kernels, wrappers
 from cudnn_guard.recovery import fault, patches, scope
 from cudnn_guard.recovery.patches import Patch
-from cudnn_guard.recovery.scope import Position, Scope, Settings, innermost, open_scopes, position
+from cudnn_guard.recovery.scope import DEFAULTS, Position, Scope, Settings, innermost, open_scopes, position
 from cudnn_guard.reporting.log import log
 
 _KEY = "cudnn_guard"
@@ -29,8 +29,12 @@ def enter(settings: Settings, site: object, decorated: bool) -> Scope:
             _install()
         open_scopes.append(entered)
     innermost.set(entered)
-    for rescuer in settings.rescuers:
-        rescuer.enter(decorated)
+    try:
+        for rescuer in settings.rescuers:
+            rescuer.enter(decorated)
+    except BaseException:  # such as Ctrl-C during a copy
+        leave(entered, DEFAULTS, decorated, completed=False)
+        raise
     return entered
 
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from cudnn_guard import environment
 from cudnn_guard.diagnosis import diagnose
 from cudnn_guard.diagnosis.facts import Environment, Facts
+from cudnn_guard.recovery import signals
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
 from cudnn_guard.recovery.scope import RemedyName, Scope, Settings
 from cudnn_guard.reporting import text
@@ -59,7 +60,7 @@ def environment_for(fault: Fault) -> Environment:
 def announce(fault: Fault, outcome: Outcome | None) -> str:
     """Tell everyone who listens. Returns the summary, and never raises."""
     if outcome is None:
-        fingerprint = f"{fault.layer}: {_without_numbers(fault.message)}"
+        fingerprint = _without_numbers(fault.message)
         for rescuer in fault.scope.settings.rescuers:
             fault.notes += contained("writing the rescue file", rescuer.give_up, fingerprint) or ()
     summary = contained("writing the report", _announce, fault, outcome)
@@ -106,6 +107,8 @@ def contained(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: 
     try:
         return function(*args, **kwargs)
     except Exception as problem:
+        if signals.is_from_a_handler(problem):
+            raise
         own_failure(doing, problem)
         return None
 
@@ -122,10 +125,13 @@ def is_worth_a_line(count: int) -> bool:
 
 
 def _announce(fault: Fault, outcome: Outcome | None) -> str:
+    healthy = fault.health and fault.health.healthy
+    if healthy and fault.kind == "device":  # the error speaks for itself, and may be that of another device
+        healthy = None
     facts = Facts(
         environment=fault.environment if fault.environment.python else environment_for(fault),
         operation=fault.operation,
-        device_healthy=fault.health and fault.health.healthy,
+        device_healthy=healthy,
         device_error=fault.health and fault.health.error and environment.redact(fault.health.error),
         cured_by=outcome and outcome.remedy,
         not_cured_by=tuple(name for name in dict.fromkeys(fault.tried) if not outcome or name != outcome.remedy),

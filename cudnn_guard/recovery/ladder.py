@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
@@ -23,6 +24,8 @@ T = TypeVar("T")
 _MAX_ATTEMPTS = 64
 _NEARLY_FULL = 2**30  # cuDNN allocates handles and kernels outside torch's allocator
 _MAY_HIDE_MEMORY = ("CUDNN_STATUS_INTERNAL_ERROR", "CUDNN_STATUS_NOT_INITIALIZED")
+_SHARE_FOR_COLLECTING = 0.2  # of the time, at most, where faults come thick and fast
+_next_collection = 0.0
 
 
 @dataclass
@@ -149,9 +152,16 @@ def release_memory(fault: Fault) -> None:
     """Only a collection frees the tensors in reference cycles, but it takes too long to do before every attempt."""
     if "release_memory" in fault.scope.settings.remedies:
         if not fault.tried and fault.kind == "memory" and fault.scope.retrying in (None, fault):
-            gc.collect()
+            _collect_garbage()
         with contextlib.suppress(RuntimeError):
             torch.cuda.empty_cache()
+
+
+def _collect_garbage() -> None:
+    global _next_collection
+    if (start := time.monotonic()) >= _next_collection:
+        gc.collect()
+        _next_collection = start + (time.monotonic() - start) / _SHARE_FOR_COLLECTING
 
 
 def _allowed(fault: Fault, remedies: Iterable[Remedy[T]]) -> Iterator[Remedy[T]]:

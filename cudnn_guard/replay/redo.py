@@ -55,7 +55,7 @@ def cut_at(ticket: Ticket, call: ModelCall, roots: Sequence[Edge], graph: Region
         raise Refusal("reentrant checkpointing hides which gradients are finished")
     if any(map(torch_private.acts_on_accumulation, graph.leaves.values())):
         raise Refusal("a hook acts on each gradient as it is finished, and may have updated weights")
-    if ranks.has_peers() and any(map(_communicates, graph.nodes)):
+    if ranks.has_peers() and any(map(_communicates, inside.nodes)):
         raise Refusal("the backward pass holds collectives of its own")
     return Cut({edge: outputs[edge] for edge in loss.exits}, loss, inside, upstream)
 

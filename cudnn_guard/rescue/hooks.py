@@ -14,8 +14,8 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from cudnn_guard.recovery import signals
 from cudnn_guard.reporting.log import log
-from cudnn_guard.rescue import shutdown
 from cudnn_guard.rescue.job import Job
 from cudnn_guard.rescue.objects import identity, innermost
 from cudnn_guard.rescue.progress import Mode
@@ -65,7 +65,7 @@ def _contained(method: Callable[Concatenate[RescueHooks, P], None]) -> Callable[
             with self._lock:
                 method(self, *args, **kwargs)
         except Exception as error:
-            if shutdown.is_from_a_handler(error):
+            if signals.is_from_a_handler(error):
                 raise
             self._warn(f"Rescue could not take a copy: {type(error).__name__}: {error}".splitlines()[0])
 
@@ -109,7 +109,7 @@ class RescueHooks:
             try:
                 self._job.progress.approach()
             except BaseException as error:
-                if not isinstance(error, Exception) or shutdown.is_from_a_handler(error):
+                if not isinstance(error, Exception) or signals.is_from_a_handler(error):
                     thread.depth = 0  # Ctrl-C during the copy: the call will not be made
                 raise
 

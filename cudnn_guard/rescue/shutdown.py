@@ -8,7 +8,6 @@ import ctypes
 import os
 import signal
 import threading
-import traceback
 import weakref
 from collections.abc import Callable
 from types import FrameType
@@ -52,13 +51,6 @@ def watch(copies: Copies) -> None:
         os.set_blocking(writer, False)
         _wakeup = reader, writer, signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
         threading.Thread(target=_listen, args=(reader, _wakeup[2]), name="cudnn_guard SIGTERM", daemon=True).start()
-
-
-def is_from_a_handler(error: BaseException) -> bool:
-    """Whether one of the program's signal handlers raised this, in whatever code happened to be running."""
-    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-    codes = [getattr(handler, "__code__", None) for handler in (*handlers, _Handler.__call__)]
-    return any(frame.f_code in codes for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _listen(reader: int, earlier_listener: int) -> None:

@@ -78,7 +78,7 @@ def every_fault(rank, form, setup, failing, device="cpu"):
     return checked
 
 
-@pytest.mark.parametrize(("setup", "form"), zip(SETUPS, itertools.cycle(["block", "decorator"])))
+@pytest.mark.parametrize(("setup", "form"), [*zip(SETUPS, itertools.cycle(["block", "decorator"]))])
 def test_one_rank_recovers_alone(tmp_path, setup, form):
     assert run_ranks(tmp_path, every_fault, form, setup, {1}) == [16 if setup == "static" else 18] * 2
 
@@ -211,11 +211,12 @@ def test_logs_and_files_name_the_rank(tmp_path):
 
 
 def lightning_job(rank, faulty):
+    from lightning.fabric.plugins.environments import LightningEnvironment
     from torch.utils.data import DataLoader, TensorDataset
 
-    from tests.integrations.test_lightning import Classifier, GuardCallback, lightning, make_trainer
+    from tests.integrations.test_lightning import Classifier, GuardCallback, make_trainer
 
-    class Started(lightning.plugins.environments.LightningEnvironment):
+    class Started(LightningEnvironment):
         creates_processes_externally = True
         main_port = 0  # the group exists already
 
