@@ -17,6 +17,7 @@ def pytest_collection_modifyitems(items):
 def _one_thread():
     """The models are tiny, and the tests run side by side."""
     torch.set_num_threads(1)
+    torch.backends.cuda.enable_cudnn_sdp(True)  # the default, but for torch 2.4
 
 
 @pytest.fixture(autouse=True)

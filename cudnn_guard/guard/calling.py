@@ -33,7 +33,7 @@ class Guard:
     def call(
         self, function: Callable[..., Any], instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        if is_dynamo_compiling() or options.is_off() or position.probing or torch_private.is_tracing():
+        if is_dynamo_compiling() or options.is_off() or torch_private.is_tracing():
             return function(*args, **kwargs)
         if self._is_forward and isinstance(instance, Module) and position.on_module is watching.on_module:
             function = partial(_as_model, instance, function)

@@ -141,12 +141,13 @@ def wrap_engine(engine: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
             return engine(roots, *args, **options)
         current = scope.current()
         request = Request(roots, args[0], args[1], args[2], args[3], args[4:], options)
-        if current is None or current.backward or position.in_op or health.is_capturing():
+        if current is None or position.in_op or health.is_capturing():
             return engine(roots, *args, **options)
-        if position.in_model:
-            if request.accumulates:
+        if position.in_model or current.backward:
+            if request.accumulates and not current.backward:
                 _taint(current, "the model's forward runs a backward pass of its own")
-            return engine(roots, *args, **options)
+            with current.running_backward():
+                return engine(roots, *args, **options)
         backward = announcement.contained("watching a backward pass", Backward, engine, request, current)
         if backward is None:
             _block_steps(current, "the guard could not watch its backward pass")
@@ -176,7 +177,7 @@ def after_update(optimizer: Optimizer) -> None:
 
 
 def _taint(current: Scope, reason: str) -> None:
-    if position.probing:
+    if current.probing:
         raise Refusal(reason)
     if isinstance(position.in_model, ModelCall):
         position.in_model.obstacle = reason

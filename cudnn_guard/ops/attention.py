@@ -13,7 +13,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cudnn_guard import torch_private
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import MAX_GRID, Op
-from cudnn_guard.recovery import flags
 from cudnn_guard.recovery.fault import Refusal
 
 _OTHER_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -30,13 +29,9 @@ class Attention(Op):
             return value is not None
         return value.dim() == query.dim() and len(value) == len(query)  # or it is broadcast over the batch
 
-    def without_cudnn(self, call: Call) -> Any:
-        with flags.attention_off:
-            return call()
-
 
 class CudnnAttention(Attention):
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         query = call["query"]
         output = _like(query, _attend(call, query, call["key"], call["value"]))
         wanted = call["compute_log_sumexp"] is not False
@@ -46,7 +41,7 @@ class CudnnAttention(Attention):
 
 
 class CudnnAttentionBackward(Attention):
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         with torch_private.autograd_inside_kernel():
             inputs = [call[name].detach().requires_grad_() for name in ("query", "key", "value")]
             grads = torch.autograd.grad(_attend(call, *inputs), inputs, call["grad_out"])
@@ -58,7 +53,7 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         raise Refusal("only cuDNN knows the dropout masks of this attention")
     options: dict[str, Any] = {"enable_gqa": True} if key.shape[1] != query.shape[1] else {}
     backends = _OTHER_BACKENDS if len(query) <= MAX_GRID else [SDPBackend.MATH]
-    with flags.attention_off, sdpa_kernel(backends):
+    with sdpa_kernel(backends):
         causal, scale = bool(call["is_causal"]), call["scale"]
         return F.scaled_dot_product_attention(query, key, value, call["attn_bias"], 0.0, causal, scale=scale, **options)
 

@@ -24,13 +24,13 @@ class Norm(Op):
         across_rows = call["training"] or (call["use_input_stats"] and call["running_mean"] is not None)
         return 0 if across_rows else super().length(call)
 
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         # torch.nn.functional has read the flag already, and passes it on.
-        return super().without_cudnn(call.but(cudnn_enabled=False))
+        return call.but(cudnn_enabled=False)()
 
 
 class CudnnNormBackward(Op):
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         saved = (call[name] for name in ("weight", "running_mean", "running_var", "save_mean", "save_var"))
         backward = torch.ops.aten.native_batch_norm_backward  # `save_var` is the inverse deviation, as it expects
         return backward(call["grad_output"], call["input"], *saved, True, call["epsilon"], [True] * 3)
@@ -48,7 +48,7 @@ class GridSample(Op):
 
 
 class CudnnGridSampleBackward(GridSample):
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         # cuDNN is only used for bilinear sampling with zero padding and aligned corners.
         backward = torch.ops.aten.grid_sampler_2d_backward
         return backward(call["grad_output"], call["self"], call["grid"], 0, 0, True, [True, True])
@@ -63,5 +63,5 @@ class FlattenWeights(Op):
     def size(self, call: Call) -> int:
         return 0
 
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         return None

@@ -55,8 +55,12 @@ class Op:
         return operation
 
     def without_cudnn(self, call: Call) -> Any:
-        with flags.layers_off:
-            return call()
+        with flags.attention_off if self.kind == "attention" else flags.layers_off:
+            return self.substitute(call)
+
+    def substitute(self, call: Call) -> Any:
+        """With the flag off, most operations choose another backend by themselves."""
+        return call()
 
     def in_pieces(self, call: Call, count: int) -> Any:
         rows = self.length(call)

@@ -13,7 +13,6 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.facts import Operation
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import MAX_GRID, Op
-from cudnn_guard.recovery import flags
 from cudnn_guard.recovery.fault import Refusal
 
 _OPTIONS = ("hx", "weight", "has_biases", "num_layers", "dropout", "train", "bidirectional")
@@ -79,11 +78,11 @@ class Rnn(Op):
 
 
 class CudnnRnnBackward(Rnn):
-    def without_cudnn(self, call: Call) -> Any:
+    def substitute(self, call: Call) -> Any:
         """cuDNN's saved state is of no use to torch's own kernels, so the forward is computed again."""
         if _drops(call):
             raise Refusal("only cuDNN knows the dropout masks of this RNN")
-        with torch_private.autograd_inside_kernel(), flags.layers_off:
+        with torch_private.autograd_inside_kernel():
             sequence, *rest = (_leaf(tensor) for tensor in (call["input"], call["hx"], call["cx"], *call["weight"]))
             hx, cx, *weights = rest
             state = (hx, cx) if _MODES[call["mode"]] == "lstm" else hx

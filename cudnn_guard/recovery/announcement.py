@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from cudnn_guard import environment
 from cudnn_guard.diagnosis import diagnose
+from cudnn_guard.diagnosis.errors import classify
 from cudnn_guard.diagnosis.facts import Environment, Facts
 from cudnn_guard.recovery import signals
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
@@ -109,7 +110,8 @@ def contained(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: 
     except Exception as problem:
         if signals.is_from_a_handler(problem):
             raise
-        own_failure(doing, problem)
+        if classify(str(problem)) is None:  # a dead or full GPU is about to get a report of its own
+            own_failure(doing, problem)
         return None
 
 

@@ -57,7 +57,7 @@ class Fault:
                 scope.pending.remove(fault)
                 return fault
         kind = recognise(error)
-        if position.probing and kind != "cudnn":
+        if scope.probing and kind != "cudnn":
             return None
         if kind is None or (scope.settled == id(error) and hasattr(error, "__notes__")):
             return None
@@ -111,7 +111,7 @@ class Fault:
         """The user's error, to be raised again. It is reported now, unless an outer place may still recover."""
         error, scope = self.error, self.scope
         assert error is not None
-        if position.probing:
+        if scope.probing:
             return error
         outer_place = position.in_model or scope.backward or any(step.obstacle is None for step in scope.steps)
         if scope.retrying is not None or (outer_place and not self.hopeless):

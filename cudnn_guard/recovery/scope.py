@@ -71,6 +71,7 @@ class Scope:
     backward = False  # whether a guarded backward pass is running
     retrying: Fault | None = None
     careful = False  # shield every operation, to find the one that failed
+    probing = False  # what runs is an experiment, whose failures are no incidents
     rnn_off = False
     slicer: Any = None  # slices every model, while a step looks for the number of slices
     checks_all = False  # look for non-finite values after every operation
@@ -92,13 +93,32 @@ class Scope:
             self.pending, self.calls, self.steps = parent.pending, parent.calls, parent.steps
             self.retrying, self.careful, self.checks_all = parent.retrying, parent.careful, parent.checks_all
             self.backward, self.model, self.rnn_off = parent.backward, parent.model, parent.rnn_off
-            self.slicer = parent.slicer
+            self.slicer, self.probing = parent.slicer, parent.probing
 
     def lineage(self) -> Iterator[Scope]:
         scope: Scope | None = self
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    @contextlib.contextmanager
+    def experiment(self) -> Iterator[None]:
+        before, self.probing = self.probing, True
+        try:
+            yield
+        finally:
+            self.probing = before
+
+    @contextlib.contextmanager
+    def running_backward(self) -> Iterator[None]:
+        """Autograd's threads find the guard here."""
+        before, self.backward = self.backward, True
+        in_backward_scopes.append(self)
+        try:
+            yield
+        finally:
+            in_backward_scopes.remove(self)
+            self.backward = before
 
     def hosts(self) -> list[Scope]:
         """The guards of other threads that this one is inside."""
@@ -129,7 +149,6 @@ class Position(threading.local):
     on_module: ModuleHandler | None = None  # gets the next module call; the default is set on the class
     in_model: Any = None  # the `ModelCall` that is running, or True where there is none to speak of
     ddp: Any = None  # the DistributedDataParallel whose forward is running
-    probing = False
     quiet = False  # this model has passed backward before, so its operations need no shields
     in_op = False  # the calls that a remedy makes are not guarded again
     guest: Scope | None = None

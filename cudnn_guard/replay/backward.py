@@ -17,7 +17,7 @@ from cudnn_guard.recovery.fault import Fault, Refusal
 from cudnn_guard.recovery.graphs import Region
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import ModelCall
-from cudnn_guard.recovery.scope import Scope, in_backward_scopes
+from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.replay import redo, trust
 from cudnn_guard.replay.awaiting import Ticket
 from cudnn_guard.replay.ledger import Ledger
@@ -71,11 +71,7 @@ class Backward:
                 step.before_backward(self)
             for ticket in self._calls:
                 ticket.on_arrival = self._arrive
-            in_backward_scopes.append(scope)
-            try:
-                result = self._guarded()
-            finally:
-                in_backward_scopes.remove(scope)
+            result = self._guarded()
         finally:
             self.ledger.close(keep_marks=bool(steps))
             self._arrive(None)
@@ -91,15 +87,13 @@ class Backward:
     def _guarded(self) -> Any:
         scope = self._scope
         with reruns.taking(reruns.Way(off=self._off), scope) if self._off else contextlib.nullcontext():
-            scope.backward = True
             try:
-                return self._run_engine()
+                with scope.running_backward():
+                    return self._run_engine()
             except Exception as error:
                 call = self._latest and self._calls.get(self._latest)
                 if (fault := Fault.of(error, scope, call.inputs() if call else ())) is None:
                     raise
-            finally:
-                scope.backward = False
             fault.operation = replace(fault.operation, phase=fault.operation.phase or "backward")
             if call is not None and fault.owner is None:
                 fault.blame(call.module, call.module)

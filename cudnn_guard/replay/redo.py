@@ -82,14 +82,10 @@ class Redo:
     def _again(self, scope: Scope, forward: model.Forward) -> None:
         call = self._call
         assert call.conditions is not None
-        scope.backward = True  # so that it is not taken for another of the user's
-        try:
-            with call.conditions.revisiting():
-                with call.conditions.forward():
-                    outputs = trees.tensors(call.again(forward))
-                self._finish(outputs)
-        finally:
-            scope.backward = False
+        with scope.running_backward(), call.conditions.revisiting():  # not another backward pass of the user's
+            with call.conditions.forward():
+                outputs = trees.tensors(call.again(forward))
+            self._finish(outputs)
 
     def _finish(self, outputs: list[Tensor]) -> None:
         cut, grads = self._cut, self._ticket.grads

@@ -10,6 +10,8 @@ from cudnn_guard.reporting.log import log
 from cudnn_guard.slicing import sizing, slicer
 from cudnn_guard.slicing.sizing import Sizing
 
+_LOSS_COPIES = 2  # of the output, as a guess at what a loss needs
+
 
 def grow(call: ModelCall, scope: Scope, size: Sizing) -> None:
     slicer.forget_layouts(call.module)
@@ -32,16 +34,15 @@ def _fits(call: ModelCall, scope: Scope, count: int) -> bool:
         snapshot = call.check_repeatable()
     except Refusal:
         return False
-    position.probing = True
     try:
-        _rehearse(call, scope, count)
+        with scope.experiment():
+            _rehearse(call, scope, count)
     except (Exception, Refusal) as error:
         drop_tensors(error)
         return False
     else:
         return True
     finally:
-        position.probing = False
         snapshot.restore(counters_too=True)
         call.random.restore()
 
@@ -54,4 +55,4 @@ def _rehearse(call: ModelCall, scope: Scope, count: int) -> None:
             return
         outputs = trees.tensors(call.run(*args, **kwargs))
         if leaves := graphs.leaves_of(outputs):
-            sizing.rehearse_backward(outputs, list(leaves.values()), 1, summed=False)
+            sizing.rehearse_backward(outputs, list(leaves.values()), _LOSS_COPIES, summed=False)

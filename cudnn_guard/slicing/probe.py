@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 from cudnn_guard.recovery import finite, ranks, trees
 from cudnn_guard.recovery.fault import Refusal, drop_tensors, recognise
 from cudnn_guard.recovery.model_call import Arguments
-from cudnn_guard.recovery.scope import inside_model, position
+from cudnn_guard.recovery.scope import Scope, inside_model
 from cudnn_guard.slicing import candidates, cuts, laboratory
 from cudnn_guard.slicing.cuts import SAME, SAMPLES, Cuts
 from cudnn_guard.slicing.trial import Result, Trials, Unsliceable
@@ -40,21 +40,18 @@ class _WrongGuess(Exception):
     pass
 
 
-def probe(module: Module, run: Callable[..., Any], arguments: Arguments) -> Layout | str:
+def probe(module: Module, run: Callable[..., Any], arguments: Arguments, scope: Scope) -> Layout | str:
     """The module's layout, or why it has none. A `Refusal` rules out its children too."""
     norms = laboratory.training_norms(module)
     if ranks.has_peers() and any(isinstance(norm, torch.nn.SyncBatchNorm) for norm in norms):
         raise Refusal("SyncBatchNorm holds collectives, so the model cannot run in slices on one rank alone")
     if any(isinstance(value, PackedSequence) for value in (*arguments[0], *arguments[1].values())):
         return "it takes a packed sequence"
-    position.probing = True
     try:
-        with inside_model(quiet=True), laboratory.prepared(module):
+        with scope.experiment(), inside_model(quiet=True), laboratory.prepared(module):
             layout = _search(Trials(module, run), arguments)
     except Unsliceable as reason:
         return str(reason)
-    finally:
-        position.probing = False
     if norms:
         layout.smallest = 2
         layout.caveats.insert(0, BATCH_NORM)

@@ -20,7 +20,6 @@ _LONGEST_WAIT = 2048
 _LOOK_EVERY = 4
 _MORE_ROOM = 1.2
 _REHEARSALS = 2  # an optimizer allocates its state after the first step
-_LOSS_COPIES = 2  # of the output, as a guess at what a loss needs
 _MIB = 2**20
 
 
@@ -115,13 +114,13 @@ def room_on(device: torch.device | None) -> int | None:
 
 
 def rehearse_backward(outputs: Sequence[Tensor], leaves: Sequence[Tensor], scale: float, summed: bool) -> None:
-    """Run backward for its use of memory alone, beside stand-ins for what the real one will hold."""
+    """Run backward for its use of memory alone, beside stand-ins for the outputs' gradients and the sums."""
     roots = [output for output in outputs if output.requires_grad]
-    sizes = [(int(root.nbytes * scale) * _LOSS_COPIES, root.device) for root in roots]
+    sizes = [(int(root.nbytes * scale), root.device) for root in roots]
     sizes += [(leaf.nbytes, leaf.device) for leaf in leaves if summed]
     ballast = [torch.empty(size, dtype=torch.uint8, device=device) for size, device in sizes]
     with torch_private.gradient_hooks_muted(leaves):
-        torch.autograd.grad(roots, leaves, [torch.zeros_like(root) for root in roots], allow_unused=True)
+        torch.autograd.grad(roots, leaves, [root.new_zeros(()).expand_as(root) for root in roots], allow_unused=True)
     del ballast
 
 

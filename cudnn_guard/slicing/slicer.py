@@ -54,7 +54,7 @@ class Slicer:
     def _run(
         self, module: Module, run: Callable[..., Any], eager: Callable[..., Any], arguments: Arguments, outermost: bool
     ) -> Any:
-        layout = _layout(module, eager, arguments)
+        layout = _layout(module, eager, arguments, self.scope)
         if isinstance(layout, str):
             self.whole.append(f"{type(torch_private.uncompiled(module)).__name__} runs whole, since {layout}")
             with inside_model(position.quiet, self._child):
@@ -96,9 +96,9 @@ def forget_layouts(model: Module) -> None:
             known.clear()
 
 
-def _layout(module: Module, run: Callable[..., Any], arguments: Arguments) -> Layout | str:
+def _layout(module: Module, run: Callable[..., Any], arguments: Arguments, scope: Scope) -> Layout | str:
     known = _layouts.setdefault(module, dict)
     options = tuple(leaf if isinstance(leaf, (bool, type(None))) else type(leaf) for leaf in trees.leaves(arguments))
     modes = tuple(layer.training for layer in module.modules())
     key = (signature(trees.tensors(arguments), current_modes(module.training)), options, tuple(arguments[1]), modes)
-    return known.get(key) or put_bounded(known, key, probe(module, run, arguments), limit=64)
+    return known.get(key) or put_bounded(known, key, probe(module, run, arguments, scope), limit=64)

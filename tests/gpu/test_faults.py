@@ -87,14 +87,13 @@ def convolution(cause="cudnn_bug", remedy="disable_cudnn", **options):
 
 
 def scripted_convolution():
-    module = torch.jit.script(nn.Sequential(nn.Conv2d(8, 16, 3), nn.Tanh()))
-    return against_the_cpu(module, torch.randn(4, 8, 16, 16), "cudnn_bug", "disable_cudnn")
+    return compiled_convolution(torch.jit.script)
 
 
-def compiled_convolution():
+def compiled_convolution(compiler=torch.compile):
     module, x = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Tanh(), nn.Conv2d(16, 8, 3)), torch.randn(4, 8, 16, 16)
     expected = gradients(copy.deepcopy(module), x)
-    compiled, x = torch.compile(module.cuda()), x.cuda()
+    compiled, x = compiler(module.cuda()), x.cuda()
     return Case(lambda: gradients(compiled, x), expected, "cudnn_bug", "disable_cudnn")
 
 
@@ -232,15 +231,16 @@ def test_a_silent_fault_in_attention(in_a_process):
 def hopeless(layer, cause):
     module = {"conv": nn.Conv2d(4, 4, 3), "norm": nn.BatchNorm2d(4), "rnn": nn.LSTM(4, 4)}[layer]
     x = torch.randn(4, 4, 4) if layer == "rnn" else torch.randn(4, 4, 4, 4)
-    module, x, guarding, calls = module.cuda(), x.cuda(), Guarding("decorator"), []
+    state = [tuple(torch.randn(2, 1, 4, 4).cuda())] if layer == "rnn" else []  # so that cuDNN is the first to run
+    module, x, guarding, calls = module.cuda().eval(), x.cuda(), Guarding("decorator"), []
     module.register_forward_pre_hook(lambda *_: calls.append(1))
     if cause == "bad_index":
-        module(x)
+        module(x, *state)
         assert device_is_healthy()
         calls.clear()
         assert_on_the_device()
     with pytest.raises(RuntimeError, match=r"CUDNN_STATUS|engine|no kernel image") as caught:
-        guarding(lambda: module(x))
+        guarding(lambda: module(x, *state))
     assert [(each.cause, each.remedy) for each in guarding.incidents] == [(cause, None)]
     assert len(calls) == 1 and "Tried" not in caught.value.__notes__[0] and not device_is_healthy()
 

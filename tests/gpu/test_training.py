@@ -127,6 +127,7 @@ def test_training_under_a_third_of_the_memory(in_a_process, name, form):
 def inference():
     model, x = resnet()[0].cuda().eval(), pictures(256)()[0]
     with torch.inference_mode():
+        model(x[:1])  # or cuBLAS puts its workspace into a large block, which can then never be released
         expected, rows = model(x), []
         model.conv1.register_forward_pre_hook(lambda module, args: rows.append(len(args[0])))
         cap_memory(torch.cuda.max_memory_allocated() // 3)

@@ -1,0 +1,61 @@
+"""Whether anything grows with the number of steps."""
+
+import os
+import random
+from pathlib import Path
+
+import torch
+from loguru import logger
+from torch import nn
+
+from cudnn_guard import cudnn_guard, safe_cudnn
+from tests.benchmark.timing import seconds
+
+
+class Greedy(nn.Module):
+    """Once armed, it really asks for more memory than there is."""
+
+    armed = False
+
+    def forward(self, x):
+        if self.armed:
+            self.armed = False
+            x.new_empty(2**50)
+        return x
+
+
+def endurance(budget):
+    device, steps = "cuda" if torch.cuda.is_available() else "cpu", int(25_000 * budget)
+    model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), Greedy()).to(device)
+    optimizer, lines, faults, shapes = torch.optim.SGD(model.parameters(), lr=1e-3), [], [0], random.Random(0)
+    logger.add(lambda message: lines.append(len(message.splitlines())))
+
+    @cudnn_guard(on_incident=lambda incident: faults.append(faults.pop() + incident.recovered))
+    def step(x):
+        optimizer.zero_grad()
+        model(x).square().mean().backward()
+        optimizer.step()
+
+    def hundred():
+        model[2].armed = True
+        for _ in range(100):
+            step(torch.randn(shapes.randint(2, 40), 2, shapes.randint(2, 12), device=device))
+
+    with safe_cudnn():
+        tenths = [(seconds(hundred, max(1, steps // 1000)), *_memory(device)) for _ in range(10)]
+    (early, host, gpu), (late, host_after, gpu_after) = tenths[1], tenths[-1]
+    yield (
+        f"{steps:,} steps of changing shapes on the {'GPU' if device == 'cuda' else 'CPU'}",
+        {
+            "faults": faults[0],
+            "log_lines": sum(lines),
+            "last_tenth": late / early,
+            "host_growth_mib": (host_after - host) / 2**20,
+            "gpu_growth_mib": (gpu_after - gpu) / 2**20,
+        },
+    )
+
+
+def _memory(device):
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return resident, torch.cuda.memory_reserved() if device == "cuda" else 0

@@ -1,0 +1,44 @@
+"""What there is to measure."""
+
+from loguru import logger
+
+from tests.benchmark import degraded, endurance, healthy, rivals
+
+SECTIONS = {
+    "cpu": healthy.on_the_cpu,
+    "python-bound": healthy.python_bound,
+    "gpu-bound": healthy.gpu_bound,
+    "compiled": healthy.gpu_bound_compiled,
+    "rescue": healthy.rescue,
+    "one-layer": degraded.one_layer,
+    "long-sequences": degraded.long_sequences,
+    "size-limits": degraded.size_limits,
+    "slices": degraded.slices,
+    "recovery-time": degraded.recovery_time,
+    "endurance": endurance.endurance,
+    "rivals": rivals.one_fault,
+}
+WITHOUT_A_GPU = ["cpu", "endurance"]
+
+
+def jobs(section, budget):
+    if section != "rivals":
+        return [(budget,)]
+    # Whichever tool first loads cuDNN's kernels cures a full card for those that come after it.
+    alone = {name for name in rivals.TASKS if "cache" in name}
+    groups = {
+        name: [[tool] for tool in rivals.TOOLS] if name in alone else [list(rivals.TOOLS)] for name in rivals.TASKS
+    }
+    return [(name, tools) for name, each in groups.items() for tools in each]
+
+
+def measure(section, *arguments):
+    logger.remove()
+    rows = []
+    for name, figures in SECTIONS[section](*arguments):
+        shown = (
+            f"{key} {value if isinstance(value, (str, int)) else f'{value:.4g}'}" for key, value in figures.items()
+        )
+        print(f"{name}: {', '.join(shown)}", flush=True)
+        rows.append((name, figures))
+    return rows
