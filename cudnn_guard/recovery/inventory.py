@@ -6,12 +6,11 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import Module
 
 from cudnn_guard import torch_private
@@ -19,6 +18,7 @@ from cudnn_guard.recovery.memory import ByOwner
 
 _REFRESH_EVERY = 256
 _MAY_COLLECT = (list, dict, Tensor, type(None))
+_SAME_IN_BOTH_MODES = frozenset((nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.LayerNorm, nn.ReLU, nn.Sequential))
 
 Variable = tuple[dict[str, Any], str] | CellType  # an attribute or a global; or a closure's variable
 
@@ -29,6 +29,7 @@ class Inventory:
     def __init__(self, model: Module) -> None:
         modules = list(model.modules())
         self.modules = _refs(modules)
+        self.modal = _refs(m for m in modules if type(m) not in _SAME_IN_BOTH_MODES)
         self.weighted = _refs(m for m in modules if torch_private.own_parameters(m))
         self.norms = _refs(m for m in modules if _is_plain_norm(m) and m.running_mean is not None)
         self.buffered = _refs(m for m in modules if not _is_plain_norm(m) and torch_private.own_buffers(m))
@@ -45,13 +46,13 @@ class Inventory:
 
     def parameters(self) -> list[Tensor]:
         tables = map(torch_private.own_parameters, alive(self.weighted))
-        return [p for p in chain.from_iterable(table.values() for table in tables) if p is not None and p.requires_grad]
+        return [p for table in tables for p in table.values() if p is not None and p.requires_grad and p.is_leaf]
 
     def batch_norms(self) -> list[Module]:
         return [module for module in alive(self.modules) if isinstance(module, torch_private.BatchNorm)]
 
     def modes(self) -> list[bool]:
-        return [module.training for module in alive(self.modules)]
+        return [module.training for module in alive(self.modal)]
 
     def hook_variables(self) -> Iterator[Variable]:
         """The places outside the model where its hooks may leave tensors."""

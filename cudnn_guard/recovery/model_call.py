@@ -45,7 +45,7 @@ class Conditions:
     def revisiting(self) -> Iterator[None]:
         """Put the modules in the modes that they had, and afterwards everything as it is now."""
         with contextlib.ExitStack() as stack:
-            for module, mode in zip(alive(self._inventory.modules), self._modes, strict=False):
+            for module, mode in zip(alive(self._inventory.modal), self._modes, strict=False):
                 if module.training != mode:
                     module.training = mode
                     stack.callback(setattr, module, "training", not mode)

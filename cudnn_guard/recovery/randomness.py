@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import random
 import sys
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+_MT19937_BYTES = 624 * 4 + 4
+_latest_numpy: tuple[bytes, Any] = (b"", None)
 
 
 @dataclass(slots=True)
@@ -23,7 +27,7 @@ class RandomState:
         generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # not so after a fork
         cuda = {index: generator.get_state() for index, generator in enumerate(generators)}
         numpy = sys.modules.get("numpy.random")
-        return cls(torch.get_rng_state(), cuda, random.getstate(), numpy and numpy.get_state(legacy=False))
+        return cls(torch.get_rng_state(), cuda, random.getstate(), numpy and _numpy_state(numpy))
 
     def torch_equals(self, other: RandomState) -> bool:
         pairs = zip((self.cpu, *self.cuda.values()), (other.cpu, *other.cuda.values()), strict=False)
@@ -38,3 +42,17 @@ class RandomState:
         random.setstate(self.python)
         if self.numpy is not None:
             sys.modules["numpy.random"].set_state(self.numpy)
+
+
+def _numpy_state(numpy: Any) -> Any:
+    """NumPy builds its state word by word, in twice the time of all else that a guarded call does. So the last one is
+    reused while the generator's memory is unchanged, and no spare normal deviate could have been handed out."""
+    global _latest_numpy
+    generator = numpy.get_bit_generator() if hasattr(numpy, "get_bit_generator") else None
+    if generator is None or type(generator) is not numpy.MT19937:
+        return numpy.get_state(legacy=False)
+    memory, (known, state) = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES), _latest_numpy
+    if memory != known or state["has_gauss"]:
+        state = numpy.get_state(legacy=False)
+        _latest_numpy = memory, state
+    return state

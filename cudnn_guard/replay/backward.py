@@ -63,7 +63,7 @@ class Backward:
 
     def run(self) -> Any:
         scope, steps = self._scope, self._scope.steps
-        earned = self._earned()
+        earned, passed = self._earned(), False
         if self._graph is not None:
             shields.shield_attention(self._graph.nodes, scope)
         try:
@@ -71,9 +71,9 @@ class Backward:
                 step.before_backward(self)
             for ticket in self._calls:
                 ticket.on_arrival = self._arrive
-            result = self._guarded()
+            result, passed = self._guarded(), True
         finally:
-            self.ledger.close(keep_marks=bool(steps))
+            self.ledger.close(keep_marks=any(not passed or step.looks_back for step in steps))
             self._arrive(None)
             for ticket in self._calls:
                 ticket.on_arrival = None
@@ -141,21 +141,19 @@ class Backward:
 
     def _leaves(self) -> list[Tensor]:
         calls = list(self._calls.values())
-        leaves: dict[int, Tensor] = {}
+        found: list[Tensor] = []
         for inventory in {id(call.inventory): call.inventory for call in calls}.values():
-            parameters = inventory.parameters()
-            leaves.update(zip(map(id, parameters), parameters, strict=True))
+            found += inventory.parameters()
         for call in calls:
             strangers = (ref() for ref in trust.trust_in(call).strangers)
-            others = (leaf for leaf in (*call.inputs(), *strangers) if leaf is not None)
-            leaves.update((id(leaf), leaf) for leaf in others if leaf.requires_grad and leaf.is_leaf)
+            found += [t for t in (*call.inputs(), *strangers) if t is not None and t.requires_grad and t.is_leaf]
         if self._unproven or not calls:  # reading the whole graph costs too much to do at every step
-            found = [leaf for key, leaf in self.graph.leaves.items() if key not in leaves]
-            for _, call in self._unproven if found else ():
-                known = trust.trust_in(call)
-                known.strangers = [ref for ref in known.strangers if ref() is not None] + list(map(weakref.ref, found))
-            leaves.update(self.graph.leaves)
-        return list(leaves.values())
+            known = set(map(id, found))
+            others = [leaf for key, leaf in self.graph.leaves.items() if key not in known]
+            for _, call in self._unproven if others else ():
+                trust.trust_in(call).meet(others)
+            found += others
+        return found
 
     def _earned(self) -> list[tuple[trust.Trust, int]]:
         """The trust that success will earn: for the models whose faults a slower remedy could cure."""

@@ -23,7 +23,8 @@ from cudnn_guard.replay.gradients import GradientLog
 
 _MAX_CALLS = 256
 _MAX_KEPT_BYTES = 64 * 2**20  # of model inputs that only the guard may be holding
-OTHER_DATA = "the second call gave the model other inputs than the first: it fetches its own batch or changes it"
+_MAY_HAVE_UPDATED = "a backward pass has ended, and the weights may have been updated since"
+_OTHER_DATA = "the second call gave the model other inputs than the first: it fetches its own batch or changes it"
 
 
 class Stateful(Protocol):
@@ -135,9 +136,11 @@ class Journal:
         self._completed += 1
         if self._reducing and self._expected_backwards and not torch_private.has_finished_reduction(self.ddp.wrapper):
             raise Refusal("DDP did not finish reducing the gradients")
-        if self.ddp is not None:
+        if not self._goes_on:
+            self.block(_MAY_HAVE_UPDATED)
+        elif self.ddp is not None:
             self.block("its backward pass has ended, and with it DDP's part in this step")
-        elif self._completed == 1 and self._goes_on and not self.obstacle:
+        elif self._completed == 1 and not self.obstacle:
             self._weights = finite.Fingerprint(self._all_weights())
 
     def has_updated(self) -> bool:
@@ -148,7 +151,7 @@ class Journal:
         if not self._reducing:
             self._check_collectives()
         if self._completed and not (self._weights and self._weights.is_current()):
-            self.block("a backward pass has ended, and the weights may have been updated since")
+            self.block(_MAY_HAVE_UPDATED)
         if not self._marks.are_among(trees.argument_tensors(*self._arguments)):
             self.block("it has changed its arguments in place")
         for module, snapshot in list(self.snapshots.values()):
@@ -202,7 +205,7 @@ class Journal:
         self._check_weights()
         inputs = call.inputs()
         if expected.signature != call.signature:
-            raise Refusal(OTHER_DATA)
+            raise Refusal(_OTHER_DATA)
         for kept, tensor in zip(expected.inputs, inputs, strict=True):
             if kept is not None:
                 then = kept[0]()
@@ -213,7 +216,7 @@ class Journal:
                     or trees.version(then) != kept[1]
                     or not (then is tensor or trees.close(then, tensor, tolerance))
                 ):
-                    raise Refusal(OTHER_DATA)
+                    raise Refusal(_OTHER_DATA)
 
     def _check_weights(self) -> None:
         if self._weights is not None and not self._weights.is_current():

@@ -66,6 +66,11 @@ class Step:
     def obstacle(self) -> str | None:
         return self.journal.obstacle
 
+    @property
+    def looks_back(self) -> bool:
+        """Whether it may have to take back a backward pass that has ended."""
+        return self.habits.goes_on or self.recipe is not None or self.scope.settings.check_finite
+
     def accumulates(self) -> bool:
         if self.accumulation is not None:
             return True

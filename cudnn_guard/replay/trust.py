@@ -25,6 +25,9 @@ class Trust:
     shielded: int = 0
     strangers: list[weakref.ref[Tensor]] = field(default_factory=list)  # leaves of its graphs that it does not own
 
+    def meet(self, leaves: list[Tensor]) -> None:
+        self.strangers = [ref for ref in self.strangers if ref() is not None] + list(map(weakref.ref, leaves))
+
 
 _trusts: ByOwner[dict[object, Trust]] = ByOwner()
 

@@ -106,16 +106,19 @@ def _lightning(function, rows):
     pl = importlib.import_module("lightning.pytorch")
 
     class Module(pl.LightningModule):
-        batch_size, automatic_optimization = rows, False
+        def __init__(self):
+            super().__init__()
+            self.batch_size, self.weight = rows, nn.Parameter(torch.zeros(()))
 
         def train_dataloader(self):
-            return torch.utils.data.DataLoader(range(rows), batch_size=self.batch_size)
+            return torch.utils.data.DataLoader(range(4 * rows), batch_size=self.batch_size)
 
         def training_step(self, batch):
             function(len(batch))
+            return self.weight * 1
 
         def configure_optimizers(self):
-            return None
+            return torch.optim.SGD(self.parameters(), lr=0.1)
 
     def run():
         with tempfile.TemporaryDirectory() as folder:
@@ -123,7 +126,9 @@ def _lightning(function, rows):
             tuner = importlib.import_module("lightning.pytorch.tuner").Tuner(
                 pl.Trainer(default_root_dir=folder, devices=1, **quiet)
             )
-            return function(tuner.scale_batch_size(Module(), init_val=max(1, rows // 16), steps_per_trial=1))
+            return function(
+                tuner.scale_batch_size(Module(), init_val=max(1, rows // 16), steps_per_trial=2, max_val=rows)
+            )
 
     return run
 
