@@ -47,6 +47,7 @@ view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
+HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
 Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
 _foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
@@ -106,7 +107,7 @@ def is_replica(module: Module) -> bool:
 
 def uncompiled(module: Module) -> Module:
     children: Any = module._modules  # a scripted module's has no `get`
-    return children["_orig_mod"] if "_orig_mod" in children else module  # type: ignore[no-any-return]  # noqa: SIM401
+    return children["_orig_mod"] if "_orig_mod" in children else module  # noqa: SIM401
 
 
 def is_compiled(module: Module) -> bool:
@@ -162,7 +163,7 @@ _functorch_is_active = _find("_C._are_functorch_transforms_active", "telling tor
 _dispatch_mode = _find("_C._get_dispatch_mode", "telling export apart", _nothing)
 _FAKE = _find("_C._TorchDispatchModeKey.FAKE", "telling export apart")
 _PROXY = _find("_C._TorchDispatchModeKey.PROXY", "telling export apart")
-_tracing_state = _find("_C._get_tracing_state", None, torch.jit.is_tracing)
+_tracing_state = _find("_C._get_tracing_state", "telling jit.trace apart", _nothing)
 _fx = _find("fx._symbolic_trace", "telling fx apart")
 
 
@@ -220,9 +221,9 @@ def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
             return _cudnn_guard.position.on_module(self, call, args, kwargs)
         finally:
             _cudnn_guard.set_eval_frame(dynamo)
-    if self._compiled_call_impl is not None:
-        return self._compiled_call_impl(*args, **kwargs)
-    return self._call_impl(*args, **kwargs)
+    if self._compiled_call_impl is None:
+        return self._call_impl(*args, **kwargs)
+    return self._compiled_call_impl(*args, **kwargs)
 
 
 def call_module(module: Module, dynamo: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -443,7 +444,8 @@ def autograd_inside_kernel() -> Iterator[None]:
 def count_collectives() -> int | None:
     """How many collectives this rank has issued, over all groups; None where that cannot be read."""
     try:
-        return sum(group._get_sequence_number_for_group() for group in torch.distributed.distributed_c10d._world.pg_map)
+        groups: Any = torch.distributed.distributed_c10d._world.pg_map
+        return sum(group._get_sequence_number_for_group() for group in groups)
     except (AttributeError, RuntimeError):
         return None
 

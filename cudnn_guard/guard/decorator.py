@@ -34,7 +34,7 @@ class _Guarded(FunctionWrapper):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
         guard = Guard(function, **given)
-        super().__init__(function, guard.call_async if inspect.iscoroutinefunction(function) else guard.call)
+        super().__init__(function, guard.call_async if _is_async(function) else guard.call)
         self._self_given = given
 
     def __copy__(self) -> _Guarded:
@@ -152,6 +152,10 @@ def _decorate(given: dict[str, Any], function: Any) -> Any:
             "@cudnn_guard cannot guard a generator, whose body runs after the call has returned. Decorate the "
             "function that it calls for each item, or put `with safe_cudnn():` inside it."
         )
-    if given["recipe"] is not None and inspect.iscoroutinefunction(plain):
+    if given["recipe"] is not None and _is_async(function):
         raise TypeError("accumulate=, split= and merge= need a plain function, not a coroutine")
     return _Guarded(function, given)
+
+
+def _is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (getattr(function, "__func__", function), type(function).__call__)))

@@ -63,10 +63,14 @@ def leave(left: Scope, settings: Settings, decorated: bool, completed: bool) -> 
                 _uninstall()
 
 
-@functools.cache
-def _patches() -> list[Patch]:
+def say_what_is_lost() -> None:
     for feature, api in torch_private.LOST.items():
         log("WARNING", f"cudnn_guard does without {feature}, since torch {torch.__version__} has no {api}.")
+
+
+@functools.cache
+def _patches() -> list[Patch]:
+    say_what_is_lost()
     kernels.guard_attention()
     Position.on_module = staticmethod(watching.on_module)
     found = wrappers.patches()

@@ -52,4 +52,4 @@ def _kernel(
         return GuardedCall(op, call, current, plans.owner_of(op, call, current)).run()
     if shield := shields.running_shield():
         return shield.guard(op, call)
-    return GuardedCall(op, call, current, plans.owner_of(op, call, current), current.model and current.model()).run()
+    return GuardedCall(op, call, current, plans.owner_of(op, call, current), current.latest_model()).run()

@@ -12,11 +12,21 @@ from cudnn_guard.diagnosis.facts import Operation
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 class Convolution(Op):
     def length(self, call: Call) -> int:
         unbatched = call["input"].dim() < call["weight"].dim()
         return 0 if unbatched else super().length(call)
+
+    def substitute(self, call: Call) -> Any:
+        result, given = call(), call["input"]
+        layout = _CHANNELS_LAST.get(given.dim())
+        if self.phase == "backward" or not given.is_cuda or layout is None or given.is_contiguous():
+            return result
+        # As cuDNN would, or every layer after this one would convert back and forth.
+        return result.contiguous(memory_format=layout) if given.is_contiguous(memory_format=layout) else result
 
 
 class Norm(Op):

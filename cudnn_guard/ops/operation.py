@@ -84,6 +84,6 @@ def concatenate(parts: Sequence[Tensor]) -> Tensor:
     """Join along dimension 0, keeping the order of the dimensions in memory, which compiled code insists on."""
     if parts[0].is_contiguous():
         return torch.cat(list(parts))
-    order = sorted(range(parts[0].dim()), key=lambda dim: -parts[0].stride(dim))
+    order = sorted(range(parts[0].dim()), key=lambda dim: -parts[0].stride()[dim])
     joined = torch.cat([part.permute(order) for part in parts], order.index(0))
     return joined.permute([order.index(dim) for dim in range(len(order))])

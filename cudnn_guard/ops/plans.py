@@ -35,6 +35,11 @@ def owner_of(op: Op, call: Call, scope: Scope) -> object:
     return weight if lasting else scope.owner()
 
 
+def may_concern(args: tuple[Any, ...]) -> bool:
+    """A quick look, so that one layer's plan costs the others nothing. Most operations take their weight second."""
+    return len(args) < 2 or type(args[1]) is not Parameter or id(args[1]) in plans.entries
+
+
 def find(op: Op, call: Call, owner: object, scope: Scope) -> Plan | None:
     known = plans.get(owner)
     plan = known and known.get(_key(op, call, owner))

@@ -53,7 +53,7 @@ class Rnn(Op):
 
     def in_pieces(self, call: Call, count: int) -> Any:
         time = 1 if call["batch_first"] else 0
-        state = call["hx"] if isinstance(call["hx"], (tuple, list)) else (call["hx"],)
+        state = tuple(call["hx"]) if isinstance(call["hx"], (tuple, list)) else (call["hx"],)
         if not call["bidirectional"]:
             output, state = _along_time(call, call["input"], state, time, count)
             return (output, *state)

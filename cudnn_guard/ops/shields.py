@@ -40,7 +40,7 @@ class Shield(torch_private.DispatchMode):
         return self.guard(known, Call(op, args, kwargs, torch_private.argument_names(op)))
 
     def guard(self, op: Op, call: Call) -> Any:
-        model = self._home.model and self._home.model()
+        model = self._home.model() if self._home.model else None
         owner = next(each for each in (self._weight, model, self._home.site) if each is not None)
         return GuardedCall(op, call, self._home.scope(), owner, model).run()
 

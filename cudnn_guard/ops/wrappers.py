@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import has_torch_function
 
@@ -55,14 +55,15 @@ def _wrap(original: Callable[..., Any], patch: Patch, op: Op, names: tuple[str, 
         if guarded is None:
             return (visibly if has_torch_function(args) else original)(*args, **kwargs)
         result = guarded.run()
-        if torch.is_grad_enabled() and (not position.quiet or plans.failed_in_backward(guarded.owner)):
+        if is_grad_enabled() and (not position.quiet or plans.failed_in_backward(guarded.owner)):
             shields.shield(result, guarded.call, guarded.scope, guarded.owner)
         return result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        if always or not position.quiet or _planned or has_torch_function(args) or saved_tensor_hooks():
+        unusual = always or has_torch_function(args) or (is_grad_enabled() and saved_tensor_hooks())
+        if unusual or not position.quiet or (_planned and plans.may_concern(args)):
             return carefully(args, kwargs)
         try:
             return original(*args, **kwargs)

@@ -42,6 +42,7 @@ class Outcome:
     remedy: RemedyName
     action: str  # a sentence or two: what was done, and what it costs
     caveats: list[str] = field(default_factory=list)
+    by_chance: bool = False  # nothing was changed that could explain the success
     incident: Incident | None = None  # once it has been announced
     told: ByOwner[bool] = field(default_factory=ByOwner)  # the guards that it was announced to
 
@@ -127,23 +128,24 @@ def is_worth_a_line(count: int) -> bool:
 
 
 def _announce(fault: Fault, outcome: Outcome | None) -> str:
-    healthy = fault.health and fault.health.healthy
+    remedy, health = (outcome.remedy if outcome else None), fault.health
+    healthy = health.healthy if health else None
     if healthy and fault.kind == "device":  # the error speaks for itself, and may be that of another device
         healthy = None
     facts = Facts(
         environment=fault.environment if fault.environment.python else environment_for(fault),
         operation=fault.operation,
         device_healthy=healthy,
-        device_error=fault.health and fault.health.error and environment.redact(fault.health.error),
-        cured_by=outcome and outcome.remedy,
-        not_cured_by=tuple(name for name in dict.fromkeys(fault.tried) if not outcome or name != outcome.remedy),
+        device_error=environment.redact(health.error) if health and health.error else None,
+        cured_by=remedy if outcome and not outcome.by_chance else None,
+        not_cured_by=tuple(name for name in dict.fromkeys(fault.tried) if name != remedy),
     )
     error = environment.redact(fault.text[-_MAX_ERROR_TEXT:])
     findings = diagnose(error, facts)
     notes = [environment.redact(note) for note in fault.notes]
     incident = Incident(
         cause=findings[0].cause,
-        remedy=outcome and outcome.remedy,
+        remedy=remedy,
         recovered=outcome is not None,
         exact=not (outcome and outcome.caveats),
         caveats=tuple(outcome.caveats) if outcome else (),

@@ -33,8 +33,9 @@ class Fault:
         self.operation = Operation()
         self.owner: weakref.ref[object] | None = None
         self.layer: str | None = None
+        self.module: weakref.ref[Module] | None = None  # the one whose own forward raised, inside a model
         self.tried: list[str] = []
-        self.exhausted: set[str] = set()  # the ways of running a whole model again that did not help
+        self.exhausted: set[object] = set()  # the ways of running a whole model again that did not help
         self.reasons: list[str] = []  # why remedies were refused
         self.notes: list[str] = []
         self.replayed = False
@@ -139,6 +140,7 @@ class Fault:
         modules = list(_modules_in([*reversed(above), *below]))
         if modules:
             self.blame(modules[0], modules[-1])
+            self.module = weakref.ref(modules[-1]) if len(modules) > 1 else None
 
     def blame(self, model: Module, culprit: Module | Tensor) -> None:
         """Name the layer, which is given as itself or by its weight."""

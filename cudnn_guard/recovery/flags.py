@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 
 import torch
+from torch.nn import Module
 
 from cudnn_guard import torch_private
 
@@ -42,3 +43,24 @@ def cudnn_off() -> Iterator[None]:
     """Attention has a flag of its own, and ignores the other."""
     with layers_off, attention_off:
         yield
+
+
+@contextlib.contextmanager
+def off_inside(module: Module) -> Iterator[None]:
+    """While this thread is in the module's forward."""
+    thread = threading.get_ident()
+    with contextlib.ExitStack() as inside:
+
+        def enter(*_: object) -> None:
+            if threading.get_ident() == thread or torch_private.in_backward():
+                inside.enter_context(cudnn_off())
+
+        def leave(*_: object) -> None:
+            if threading.get_ident() == thread or torch_private.in_backward():
+                inside.close()
+
+        with (
+            module.register_forward_pre_hook(enter, prepend=True),
+            module.register_forward_hook(leave, always_call=True),
+        ):
+            yield

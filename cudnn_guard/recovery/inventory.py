@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import Module
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from cudnn_guard import torch_private
 from cudnn_guard.recovery.memory import ByOwner
@@ -42,6 +43,7 @@ class Inventory:
         self.variables = [found for forward in forwards if forward for found in _function_variables(forward)]
         self.sharded = any(map(_is_sharded, modules))
         self.compiled = any(isinstance(m, torch.jit.ScriptModule) or torch_private.is_compiled(m) for m in modules)
+        self.lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules)
         self.uses = 0
 
     def parameters(self) -> list[Tensor]:
@@ -79,7 +81,7 @@ def alive(refs: list[weakref.ref[Module]]) -> list[Module]:
 
 
 def is_builtin(module: Module) -> bool:
-    return type(module).__module__.startswith(("torch.nn.modules.", "torch._dynamo.", "torch.nn.parallel."))
+    return type(module).__module__.startswith(torch_private.HOMES_OF_MODULES)
 
 
 def read(variable: Variable) -> Any:

@@ -168,6 +168,7 @@ def _allowed(fault: Fault, remedies: Iterable[Remedy[T]]) -> Iterator[Remedy[T]]
     if fault.hopeless:
         return
     drop_tensors(fault.error)
+    fault.stuck = False
     settings = fault.scope.settings  # of the innermost guard, which are the strictest
     try:
         for remedy in remedies:

@@ -50,8 +50,13 @@ class Conditions:
                     module.training = mode
                     stack.callback(setattr, module, "training", not mode)
             stack.callback(RandomState.capture().restore)
-            stack.callback(Snapshot(self._inventory).restore, counters_too=True)
-            yield
+            snapshot = Snapshot(self._inventory)
+            try:
+                yield
+            except BaseException:
+                snapshot.restore()
+                raise
+            snapshot.restore(counters_too=True)
 
     @contextlib.contextmanager
     def forward(self) -> Iterator[None]:
@@ -67,7 +72,7 @@ class ModelCall:
     obstacle: str | None = None  # why it cannot be made again
     ddp: ranks.Ddp | None = None
     proven = False  # whether its operations do without shields
-    off: str | None = None  # what of cuDNN it runs without
+    off: Any = None  # what of cuDNN it runs without
     conditions: Conditions | None = None  # taken if a graph is recorded
     alone = True  # whether it issued no collective; known once it has returned
     snapshot: Snapshot | None = None
@@ -86,9 +91,11 @@ class ModelCall:
         self.collectives = ranks.count_collectives()
         self.random = RandomState.capture()
         try:
-            self.snapshot = Snapshot(self.inventory)
-        except Exception as problem:  # such as a lazy module's first call, or no memory at all
+            self.snapshot = None if self.inventory.lazy else Snapshot(self.inventory)
+        except Exception as problem:  # such as no memory at all
             self.obstacle = f"the model's state could not be copied before the call ({type(problem).__name__})"
+        if self.inventory.lazy:
+            self.obstacle = "this call has given a lazy module its weights"
         if torch.is_grad_enabled():
             self.conditions = Conditions(self.inventory)
 

@@ -124,8 +124,11 @@ class Scope:
         """The guards of other threads that this one is inside."""
         return [scope for scope in self.lineage() if scope.pending is not self.pending]
 
+    def latest_model(self) -> Module | None:
+        return self.model() if self.model else None
+
     def owner(self) -> object:
-        model = self.model and self.model()
+        model = self.latest_model()
         return self.site if model is None else model
 
 

@@ -54,7 +54,7 @@ class Snapshot:
     def restore(self, counters_too: bool = False) -> None:
         for table, saved in self._tables:
             for name, old, new in _differences(table, saved):
-                if _is_state(name, old, new) or (counters_too and _is_counter(name, old, new)):
+                if _is_state(name, old, new) or (counters_too and _is_counter(table, name, old, new)):
                     table.pop(name) if old is _ABSENT else table.__setitem__(name, old)
         for items, start, tail in self._lists:
             if _list_changed(items, start, tail):
@@ -87,8 +87,8 @@ class Snapshot:
         return found
 
     def counters_changed(self) -> list[str]:
-        differences = (difference for table, saved in self._tables for difference in _differences(table, saved))
-        return sorted({str(name) for name, old, new in differences if _is_counter(name, old, new)})
+        changes = ((table, *change) for table, saved in self._tables for change in _differences(table, saved))
+        return sorted({change[1] for change in changes if _is_counter(*change)})
 
     def note_counters(self, fault: Fault) -> None:
         if names := self.counters_changed():
@@ -154,8 +154,10 @@ def _is_state(name: str, old: Any, new: Any) -> bool:
     return name not in torch_private.MODULE_INTERNALS and _held(old, new)
 
 
-def _is_counter(name: str, old: Any, new: Any) -> bool:
-    return name != "training" and isinstance(old, (int, float, str)) and isinstance(new, type(old)) and old != new
+def _is_counter(table: Any, name: str, old: Any, new: Any) -> bool:
+    """A module's plain attribute. What a hook counts is its own affair."""
+    plain = isinstance(old, (int, float, str)) and isinstance(new, type(old))
+    return plain and old != new and name != "training" and "training" in table
 
 
 def _is_derived_weight(table: Any, name: str) -> bool:

@@ -32,7 +32,7 @@ def branches(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, _NEVER_DATA) or callable(value):
         return None
     if hasattr(value, "__dict__"):
-        return vars(value)
+        return dict(vars(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return None

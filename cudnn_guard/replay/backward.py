@@ -19,7 +19,7 @@ from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import ModelCall
 from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.replay import redo, trust
-from cudnn_guard.replay.awaiting import Ticket
+from cudnn_guard.replay.awaiting import Ticket, output_edges
 from cudnn_guard.replay.ledger import Ledger
 
 _MAX_EXAMINED_CALLS = 4
@@ -91,7 +91,7 @@ class Backward:
                 with scope.running_backward():
                     return self._run_engine()
             except Exception as error:
-                call = self._latest and self._calls.get(self._latest)
+                call = self._calls.get(self._latest) if self._latest else None
                 if (fault := Fault.of(error, scope, call.inputs() if call else ())) is None:
                     raise
             fault.operation = replace(fault.operation, phase=fault.operation.phase or "backward")
@@ -164,7 +164,7 @@ class Backward:
             with contextlib.suppress(Refusal):
                 if self.why_out_of_step(call) or not self.request.accumulates:
                     continue
-                if not (replayable and redo.output_edges(ticket, self.graph.nodes)):
+                if not (replayable and output_edges(ticket, self.graph.nodes)):
                     redo.cut_at(ticket, call, graphs.edges(self.request.roots), self.graph)
                 earned.append((trust.trust_in(call), call.size))
         return earned

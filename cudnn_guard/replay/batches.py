@@ -26,7 +26,8 @@ def split_rows(arguments: Arguments, count: int, min_batch: int) -> list[Piece]:
         pairs = zip(trees.tensors(arguments), cuts.spans(arguments, guess), strict=True)
         if all(span.row is not None or span.dim == 0 or tensor.numel() == 1 for tensor, span in pairs):
             slices = cuts.divide(batch, max(1, min(count, batch // min_batch)))
-            return [(*cuts.select(arguments, guess, rows, batch), len(rows)) for rows in slices]
+            parts = ((cuts.select(arguments, guess, rows, batch), len(rows)) for rows in slices)
+            return [(args, kwargs, size) for (args, kwargs), size in parts]
     raise Refusal("not every tensor among its arguments has the batch in dimension 0; `split=` can say how to cut them")
 
 

@@ -23,14 +23,12 @@ class Ledger:
         self.before = marks_of(leaves)
         self.after: dict[int, Mark] | None = None
         # Views of one buffer, such as DDP's buckets, share a version counter, so each needs a hook of its own.
-        self.views = {
-            id(leaf): False for leaf in leaves if id(leaf) in self.before and view_base(leaf.grad) is not None
-        }  # type: ignore[arg-type]
-        self._hooks: list[RemovableHandle] = [
-            leaf.register_hook(partial(_note, self.views, id(leaf)))
-            for leaf in (leaves if self.views else ())
-            if id(leaf) in self.views
-        ]
+        self.views: dict[int, bool] = {}
+        self._hooks: list[RemovableHandle] = []
+        for leaf in leaves if self.before else ():
+            if (grad := leaf.grad) is not None and view_base(grad) is not None:
+                self.views[id(leaf)] = False
+                self._hooks.append(leaf.register_hook(partial(_note, self.views, id(leaf))))
 
     def close(self, keep_marks: bool) -> None:
         while self._hooks:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -170,7 +170,7 @@ class Step:
             snapshot.note_counters(fault)
         compiled = any(snapshot.inventory.compiled for _, snapshot in journal.snapshots.values())
         did, avoid = "Called the function again", partial(setattr, self.habits, "avoidance")
-        again = partial(self._again, fault)
+        again: Callable[..., Call] = partial(self._again, fault)
         yield from reruns.remedies(fault, did, again, rnn_dropout_caveats(models), compiled, avoid)
         if finite.MESSAGE in fault.text or fault.stuck:
             return

@@ -109,5 +109,5 @@ def _narrow(tensor: Tensor, dim: int, rows: range, batch: int) -> Tensor:
 
 def _allocate(like: Tensor, dim: int, length: int) -> Tensor:
     shape = [length if index == dim else size for index, size in enumerate(like.shape)]
-    order = range(like.dim()) if like.is_contiguous() else sorted(range(like.dim()), key=lambda d: -like.stride(d))
+    order = range(like.dim()) if like.is_contiguous() else sorted(range(like.dim()), key=lambda d: -like.stride()[d])
     return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)

@@ -57,7 +57,7 @@ def remedies(
         call.off = _avoidances.put(call.module, avoidance).off
 
     size = sizing.in_force(call, scope.settings)
-    as_before = partial(rerun, scope.slicer or (size and Slicer(size.count, scope, scope.settings)))
+    as_before = partial(rerun, scope.slicer or (Slicer(size.count, scope, scope.settings) if size else None))
     caveats = rnn_dropout_caveats([call.module])
     yield from reruns.remedies(
         fault, f"Ran the model's {passes} again", as_before, caveats, call.inventory.compiled, avoid

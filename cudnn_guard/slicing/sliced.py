@@ -29,6 +29,7 @@ from cudnn_guard.recovery.snapshot import Snapshot
 from cudnn_guard.slicing import cuts, sizing
 from cudnn_guard.slicing.probe import Layout
 from cudnn_guard.slicing.statistics import Statistics
+from cudnn_guard.slicing.totals import Totals
 
 Gradients = Sequence[Tensor | None]
 
@@ -74,8 +75,8 @@ class SlicedCall:
             return whole
         self._output_spans = list(cuts.spans(whole, layout.outputs))
         self._learns = self._whole_flags(learns)
-        self._parameters = [id(parameter) for parameter in self._module.parameters()]
-        joined = iter(_Node.apply(self, trees.tensors(whole), *inputs, *leaves.values()))
+        self._weights = [id(parameter) for parameter in self._module.parameters()]
+        joined = iter(_Node.apply(self, trees.tensors(whole), *inputs, *leaves.values()))  # type: ignore[no-untyped-call]
         return trees.map_tensors(lambda _: next(joined), whole)
 
     def _forward_slice(
@@ -112,7 +113,7 @@ class SlicedCall:
             return self._run(*part[0], **part[1])
 
     def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
-        if self._parameters != [id(parameter) for parameter in self._module.parameters()]:
+        if self._weights != [id(parameter) for parameter in self._module.parameters()]:
             raise RuntimeError("cudnn_guard ran this model in slices, and its parameters were replaced before backward")
         scope = self._home.scope()
         run = partial(self._backward, saved, grads, scope)
@@ -141,7 +142,7 @@ class SlicedCall:
     ) -> Gradients:
         inputs = iter(saved)
         arguments = trees.copy_tree(self._skeleton, lambda _: next(inputs))
-        totals = _Totals(saved, self._input_spans, self._layout.batch)
+        totals = Totals(saved, self._input_spans, self._layout.batch)
         with (
             self._conditions.revisiting(),
             reruns.taking(way, scope),
@@ -152,9 +153,7 @@ class SlicedCall:
                 self._backward_slice(arguments, rows, grads, totals, self._quiet and not scope.careful)
         return totals.values
 
-    def _backward_slice(
-        self, arguments: Arguments, rows: range, grads: Gradients, totals: _Totals, quiet: bool
-    ) -> None:
+    def _backward_slice(self, arguments: Arguments, rows: range, grads: Gradients, totals: Totals, quiet: bool) -> None:
         create_graph = torch.is_grad_enabled()
         with self._conditions.forward():
             part, own = self._part(arguments, rows, attached=create_graph)
@@ -170,46 +169,6 @@ class SlicedCall:
 
     def constants(self, outputs: list[Tensor]) -> list[Tensor]:
         return [output for output, learns in zip(outputs, self._learns, strict=True) if not learns]
-
-
-class _Totals:
-    """The gradients of a node's inputs: first those of the call's own tensors, then those of the leaves it reached."""
-
-    def __init__(self, saved: Sequence[Tensor], spans: list[cuts.Span], batch: int) -> None:
-        self._saved, self._spans, self._batch = saved, spans, batch
-        self.leaves = list(saved[len(spans) :])
-        self.values: list[Tensor | None] = [None] * len(saved)
-        if torch.is_grad_enabled() and set(graphs.leaves_of(saved[: len(spans)])) & set(map(id, self.leaves)):
-            raise RuntimeError("cudnn_guard ran this model in slices, and cannot do create_graph=True through it twice")
-
-    def add(self, pairs: list[tuple[Tensor, Tensor]], own: list[Tensor], rows: range, create_graph: bool) -> None:
-        places = [index for index, span in enumerate(self._spans) if span.is_in(rows)]
-        sources = dict(zip([*places, *range(len(self._spans), len(self._saved))], [*own, *self.leaves], strict=True))
-        sources = {index: source for index, source in sources.items() if source.requires_grad}
-        if not pairs or not sources:
-            return
-        outputs, grads = zip(*pairs, strict=True)
-        found = torch.autograd.grad(
-            outputs, list(sources.values()), grads, create_graph=create_graph, allow_unused=True
-        )
-        targets, additions = [], []
-        for index, grad in zip(sources, found, strict=True):
-            total = self.values[index]
-            span = self._spans[index] if index < len(self._spans) else cuts.Span()
-            if grad is None:
-                continue
-            if span.dim is not None:
-                total = self.values[index] = torch.zeros_like(self._saved[index]) if total is None else total
-                span.of(total, rows, self._batch).copy_(grad)
-            elif total is None:
-                self.values[index] = grad.clone()  # autograd may hand out one tensor as several gradients
-            elif create_graph or grad.is_sparse:
-                self.values[index] = total + grad
-            else:
-                targets.append(total)
-                additions.append(grad)
-        if targets:
-            torch_private.add_all(targets, additions)
 
 
 class _Node(torch.autograd.Function):

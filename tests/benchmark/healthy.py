@@ -59,10 +59,12 @@ def rescue(budget):
             saved.restore()
             steps = {"guard": cudnn_guard(work.step), "rescue": cudnn_guard(work.step, rescue=saved)}
             each = min(seconds(step, 10) for step in steps.values())
+            for _ in range(int(2 * budget / each)):  # past the first copies, which allocate pinned memory
+                steps["rescue"]()
             totals = dict.fromkeys(("guard", "rescue", "noise"), 0.0)
             for _ in range(2):
                 for key in totals:
-                    totals[key] += seconds(steps.get(key, steps["guard"]), int(budget / each / 2) + 1)
+                    totals[key] += seconds(steps.get(key, steps["guard"]), int(budget / each) + 1)
             ratios = {key: total / totals["guard"] for key, total in totals.items() if key != "guard"}
             yield f"Rescue, {name}", {"guard_ms": totals["guard"] * 500, **ratios}
             del saved, steps, work

@@ -4,6 +4,7 @@ The batch-size tools all get the function that suits them best: one that takes `
 accumulates over chunks of that size. The guard gets the same function with the whole batch.
 """
 
+import gc
 import importlib
 import os
 import tempfile
@@ -111,10 +112,10 @@ def _lightning(function, rows):
             self.batch_size, self.weight = rows, nn.Parameter(torch.zeros(()))
 
         def train_dataloader(self):
-            return torch.utils.data.DataLoader(range(4 * rows), batch_size=self.batch_size)
+            return torch.utils.data.DataLoader(range(8 * rows), batch_size=self.batch_size)
 
         def training_step(self, batch):
-            function(len(batch))
+            function(min(len(batch), rows))
             return self.weight * 1
 
         def configure_optimizers(self):
@@ -126,9 +127,7 @@ def _lightning(function, rows):
             tuner = importlib.import_module("lightning.pytorch.tuner").Tuner(
                 pl.Trainer(default_root_dir=folder, devices=1, **quiet)
             )
-            return function(
-                tuner.scale_batch_size(Module(), init_val=max(1, rows // 16), steps_per_trial=2, max_val=rows)
-            )
+            return function(min(rows, tuner.scale_batch_size(Module(), steps_per_trial=2)))
 
     return run
 
@@ -163,6 +162,7 @@ def one_fault(name, tools):
         torch.manual_seed(0)
         task, results, row = TASKS[name](), {}, {}
         for tool in tools:
+            gc.collect()  # what the last tool's failures still hold
             task.provoke()
             try:
                 result, step = TOOLS[tool](task)
@@ -170,7 +170,7 @@ def one_fault(name, tools):
                 row[tool] = (once if once > 0.2 else seconds(step, 5)) * 1e3
             except ImportError:
                 row[tool] = "not installed"
-            except RuntimeError:
+            except (RuntimeError, MemoryError):
                 row[tool] = "fails"
         cap_memory()
         with flags.layers_off, sdpa_kernel(SDPBackend.MATH):

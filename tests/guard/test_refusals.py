@@ -96,6 +96,7 @@ def test_a_whole_epoch_is_called_again_only_before_its_first_update():
     assert not refused(epoch).replayed
 
 
+@pytest.mark.filterwarnings("ignore:Detected call")
 def test_state_is_rolled_back():
     optimizer, wire = torch.optim.SGD([torch.zeros(1)], lr=1.0), Tripwire()
     optimizer.step()

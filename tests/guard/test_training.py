@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 from cudnn_guard import cudnn_guard
 from cudnn_guard.testing import inject
-from tests.training import Tripwire, assert_identical, both_forms, convnet, images, seed, train, usual_step
+from tests.training import Guarding, Tripwire, assert_identical, both_forms, convnet, images, seed, train, usual_step
 
 phases = pytest.mark.parametrize("phase", ["forward", "backward"])
 
@@ -85,6 +85,20 @@ def test_an_extension_runs_without_cudnn(form, phase, skip):
     assert run.fired == 2  # once more, to look for the operation
     assert_identical(run, train(step=accumulating_step, steps=6))
     assert [incident.remedy for incident in run.incidents] == ["disable_cudnn"]
+
+
+@both_forms
+def test_only_the_extensions_module_loses_cudnn(form):
+    model, flags = convnet(), []
+    for layer in model:
+        layer.register_forward_pre_hook(lambda *_: flags.append(torch.backends.cudnn.enabled))
+    guarding = Guarding(form)
+    step = guarding.wrap(lambda: model(images()[0]))
+    with Tripwire().on(model[4]), guarding.block():
+        step()
+        step()
+    assert flags[-8:] == [index != 4 for index in range(8)]
+    assert torch.backends.cudnn.enabled and len(model[4]._forward_pre_hooks) == 1
 
 
 @pytest.mark.parametrize("at", [1, 2])

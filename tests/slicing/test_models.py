@@ -294,3 +294,20 @@ def test_a_counter_that_steers_the_output_is_flagged():
     with inject("out_of_memory", layer=model.body[2], max_batch=4), safe_cudnn() as guard:
         model(x())
     assert "plain attribute" in guard.incidents[0].caveats[0]
+
+
+def test_a_lazy_modules_first_call_is_not_run_again():
+    model = nn.Sequential(nn.LazyLinear(4), nn.Dropout(), nn.Linear(4, 4))
+    with inject("out_of_memory", layer=model[2], max_batch=4), pytest.raises(RuntimeError), safe_cudnn() as guard:
+        model(x())
+    assert "lazy" in guard.incidents[0].action
+
+
+@both_forms
+def test_inexact_slices_after_a_fault_in_backward(form):
+    model, guarding = convnet(), Guarding(form)
+    with inject("out_of_memory", layer=model[5], phase="backward", max_batch=5):
+        guarding(lambda x: model(x).sum().backward(), images()[0])
+    (incident,) = guarding.incidents
+    assert incident.replayed == (form == "decorator") and model[1].num_batches_tracked == 1
+    assert any("approximation" in caveat for caveat in incident.caveats) == (form == "block")

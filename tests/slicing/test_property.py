@@ -55,6 +55,7 @@ def attempt(number):
         run = train(form, fault, **setting)
     except RuntimeError as error:
         assert "injected" in str(error) and "gave up" in error.__notes__[0]
+        assert form == "block"
         return "refused"
     assert run.fired and all(incident.recovered for incident in run.incidents)
     if not all(incident.exact for incident in run.incidents):

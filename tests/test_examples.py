@@ -1,0 +1,67 @@
+"""The examples and the package, as a user gets them."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, path=ROOT, cwd=ROOT):
+    variables = {**os.environ, "PYTHONPATH": str(path)}
+    result = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=variables, capture_output=True, text=True, timeout=250
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def check_the_demo(result):
+    first, *_, last = map(float, re.findall(r"loss (\S+)", result.stdout))
+    assert last < first / 4
+    assert "Survived an error in lstm" in result.stdout and "cudnn_guard recovered from" in result.stderr
+
+
+def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    with zipfile.ZipFile(next(builder.build(directory=str(tmp_path)))) as wheel:
+        assert "cudnn_guard/py.typed" in wheel.namelist()
+        wheel.extractall(tmp_path / "site")
+    check_the_demo(python(ROOT / "examples/demo.py", path=tmp_path / "site", cwd=tmp_path))
+
+
+@pytest.mark.gpu
+def test_the_demos_fault_is_real_on_a_gpu():
+    result = python("examples/demo.py")
+    check_the_demo(result)
+    assert "injected" not in result.stdout + result.stderr
+
+
+def test_the_inline_loop():
+    output = python("examples/inline_loop.py").stdout
+    assert "3 slices" in output and "Same weights: True" in output
+
+
+def test_serving():
+    output = python("examples/serving.py").stdout
+    assert "2 predictions, health 200" in output and "an error, health 503" in output
+
+
+def test_the_decorator_keeps_the_signature_for_type_checkers(tmp_path):
+    pytest.importorskip("mypy")
+    sample = tmp_path / "sample.py"
+    sample.write_text(
+        "from cudnn_guard import cudnn_guard\n"
+        "@cudnn_guard\ndef bare(x: int) -> str: ...\n"
+        "@cudnn_guard(min_batch=2)\nasync def given(x: int) -> str: ...\n"
+        "reveal_type(bare)\nreveal_type(given)\n"
+    )
+    options = ["--no-site-packages", "--follow-imports=silent", "--ignore-missing-imports", "--allow-empty-bodies"]
+    output = python("-m", "mypy", "--config-file=", f"--cache-dir={tmp_path}", *options, sample).stdout
+    assert re.search(r"def \(x: (builtins.)?int\) -> (builtins.)?str", output)
+    assert re.search(r"def \(x: (builtins.)?int\) -> typing.Coroutine", output)

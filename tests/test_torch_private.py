@@ -1,0 +1,218 @@
+"""Each private torch API that the guard uses still does what the guard expects of it."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+from cudnn_guard import safe_cudnn
+from cudnn_guard import torch_private as private
+from cudnn_guard.guard import installation
+from cudnn_guard.ops import catalogue
+from tests.training import needs_held_saves
+
+
+def leaf():
+    return torch.ones(2, requires_grad=True)
+
+
+def test_nothing_is_lost():
+    assert private.LOST == {}
+
+
+def test_a_missing_api_loses_one_feature_and_is_said(monkeypatch, logs):
+    monkeypatch.setattr(private, "LOST", {})
+    assert private._find("no.such.thing", "flying", "stand-in") == "stand-in"
+    installation.say_what_is_lost()
+    assert "does without flying" in logs[0] and "torch.no.such.thing" in logs[0]
+
+
+def test_no_other_module_uses_a_private_api():
+    package = Path(private.__file__).parent
+    pattern = re.compile(
+        r"\btorch\.(?:\w+\.)*_(?!_)|(?:from|import) torch\S*\._|\._(?:version|base|modules|parameters)\b"
+    )
+    users = {
+        path.name for path in package.rglob("*.py") if pattern.search(path.read_text().replace("guard._version", ""))
+    }
+    assert users == {"torch_private.py"}
+
+
+def test_tensors():
+    tensor = torch.ones(4)
+    before = private.version(tensor)
+    private.add_all([tensor], [torch.ones(4)])
+    assert private.version(tensor) > before and private.view_base(tensor[:2]) is tensor
+    private.copy_all([tensor], [-torch.ones(4)])
+    assert [float(norm) for norm in private.norms([tensor], 1, torch.float32)] == [4]
+
+
+def test_gradient_hooks():
+    x = leaf()
+    assert not private.has_gradient_hooks(x) and not private.acts_on_accumulation(x)
+    x.register_hook(lambda grad: grad * 2)
+    x.register_post_accumulate_grad_hook(lambda _: None)
+    assert private.has_gradient_hooks(x) and private.acts_on_accumulation(x)
+    with private.gradient_hooks_muted([x]):
+        assert torch.autograd.grad(x.sum(), x)[0][0] == 1
+    assert torch.autograd.grad(x.sum(), x)[0][0] == 2
+
+
+def test_modules():
+    norm = nn.BatchNorm1d(2)
+    norm.register_forward_hook(print)
+    assert isinstance(norm, private.BatchNorm) and isinstance(nn.InstanceNorm1d(2), private.Norm)
+    assert list(private.own_parameters(norm)) == list(private.parameters_in(vars(norm))) == ["weight", "bias"]
+    assert list(private.own_buffers(norm)) == ["running_mean", "running_var", "num_batches_tracked"]
+    assert private.forward_hooks(norm) == [print]
+    assert private.is_bare(nn.ReLU()) and not private.is_bare(norm)
+    assert private.is_replica(norm._replicate_for_data_parallel()) and not private.is_replica(norm)
+    assert {"_flat_weights", "_flat_weight_refs"} <= vars(nn.LSTM(1, 1)).keys()
+    compiled = torch.compile(relu := nn.ReLU(), backend=lambda *_: pytest.fail("compiled"))
+    assert private.is_compiled(compiled) and private.uncompiled(compiled) is relu
+    assert private.call_eagerly(compiled, -torch.ones(1)) == 0
+
+
+def test_module_calls_can_be_intercepted():
+    class Position:
+        @staticmethod
+        def on_module(module, call, args, kwargs):
+            return call(*args, **kwargs) + 1
+
+    private.intercept_module_calls(Position)
+    try:
+        assert nn.Identity()(1) == 2
+    finally:
+        private.intercept_module_calls(None)
+    assert nn.Identity()(1) == 1
+
+
+def test_tracers_are_told_apart():
+    seen = []
+
+    def function(x):
+        seen.append(private.is_tracing())
+        return x + 1
+
+    x = torch.ones(1)
+    torch.jit.trace(function, x, check_trace=False), torch.fx.symbolic_trace(function)
+    make_fx(function)(x), torch.func.vmap(function)(x), function(x)
+    assert seen == [True] * 4 + [False]
+
+
+def test_dynamo_keeps_out_of_hidden_code():
+    def hidden(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    private.hide_from_dynamo(hidden.__code__, callees_too=True)
+    assert torch.compile(hidden, backend="eager")(torch.zeros(1)) == 0
+
+
+def test_optimizer_hooks_and_the_engine_are_reached(monkeypatch):
+    seen, engine = [], getattr(torch.autograd, private.RUN_BACKWARD)
+    monkeypatch.setitem(private.BEFORE_OPTIMIZER_STEP, "test", lambda *_: seen.append("before"))
+    monkeypatch.setitem(private.AFTER_OPTIMIZER_STEP, "test", lambda *_: seen.append("after"))
+
+    def watching(*args, **options):
+        seen.append((len(args) >= 5, options["accumulate_grad"]))
+        return engine(*args, **options)
+
+    monkeypatch.setattr(torch.autograd, private.RUN_BACKWARD, watching)
+    x = leaf()
+    x.sum().backward(), torch.autograd.grad(x.sum(), x), torch.optim.SGD([x]).step()
+    assert seen == [(True, True), (True, False), "before", "after"]
+
+
+def test_nodes():
+    first, seen = private.next_node_number(), []
+    product = leaf().sin() * torch.tensor(8.0)
+    node = product.grad_fn
+    assert private.node_number(node) == first + 1 and private.multiplier(node) == 8
+    node.register_prehook(lambda _: seen.append((private.in_backward(), private.current_node() is node)))
+    private.release_saved_tensors(node.next_functions[0][0])
+    with pytest.raises(RuntimeError, match="was freed"):
+        product.sum().backward()
+    assert seen == [(True, True)] and not private.in_backward()
+    reentrant = checkpoint(torch.sin, leaf(), use_reentrant=True).grad_fn
+    assert private.is_reentrant_checkpoint(reentrant) and private.python_backward(reentrant).co_name == "backward"
+
+
+def test_saved_tensor_hooks_are_noticed():
+    with torch.autograd.graph.saved_tensors_hooks(abs, abs):
+        assert private.saves_are_hooked()
+    assert not private.saves_are_hooked()
+
+
+@needs_held_saves
+def test_saved_tensor_hooks_are_read():
+    with torch.autograd.graph.saved_tensors_hooks(abs, round):
+        assert private.saved_tensor_hooks() == (abs, round)
+
+
+def test_a_mode_that_a_node_enters_is_gone_after_its_error():
+    class Failing(private.DispatchMode):
+        tag = "test"
+
+        def dispatch(self, op, args, kwargs):
+            with private.autograd_inside_kernel():
+                assert (leaf() * 2).requires_grad
+            raise KeyError(private.op_name(op), private.argument_names(op))
+
+    y, mode = leaf().sin(), Failing()
+    y.grad_fn.register_prehook(lambda _: mode.push())
+    with pytest.raises(KeyError, match=r"aten::cos.*self"):
+        y.sum().backward()
+    assert torch.ones(1).cos() < 1
+    with mode:
+        for hiding in (private.modes_lifted("test"), private.unobserved()):
+            with hiding:
+                torch.ones(1).cos()
+
+
+def test_the_operations_are_there_and_name_their_arguments_as_expected():
+    tables = (catalogue.CONVOLUTION_KERNELS, catalogue.CUDNN_ATTENTION_KERNELS, catalogue.CPU_ATTENTION_KERNELS)
+    for name, op in (item for table in (*tables, catalogue._SHIELDED) for item in table.items()):
+        assert {op.input, op.gradient or op.input} <= set(private.argument_names(private.aten(name))), name
+    assert all(hasattr(module, name) for module, name, _, _ in catalogue.FUNCTIONS)
+
+
+def test_a_kernel_is_reached(monkeypatch):
+    monkeypatch.setattr(private, "_libraries", [])
+    for above_modes in (True, False):
+        private.add_kernel(private.aten("digamma"), above_modes, lambda call, args, kwargs: call(*args) * 0)
+        assert torch.ones(1).digamma() == 0
+        private._libraries.pop()._destroy()
+
+
+def test_the_flag_can_be_set_when_it_is_frozen(monkeypatch):
+    monkeypatch.setitem(vars(torch.backends.m), "__allow_nonbracketed_mutation_flag", False)
+    private.set_cudnn_enabled(False)
+    assert not torch.backends.cudnn.enabled
+    private.set_cudnn_enabled(True)
+
+
+def test_collectives_and_the_reducer(tmp_path):
+    dist.init_process_group("gloo", f"file://{tmp_path}/meeting", world_size=1, rank=0)
+    try:
+        before = private.count_collectives()
+        dist.all_reduce(torch.ones(1))
+        assert private.count_collectives() == before + 1
+        ddp = nn.parallel.DistributedDataParallel(nn.Linear(1, 1), static_graph=True)
+        assert private.has_plain_reducer(ddp) and private.in_first_static_step(ddp)
+        ddp(torch.ones(1, 1)).sum().backward()
+        assert not private.in_first_static_step(ddp) and private.has_finished_reduction(ddp)
+        ddp(torch.ones(1, 1)).sum().backward(inputs=[ddp.module.bias])
+        assert not private.has_finished_reduction(ddp)
+    finally:
+        dist.destroy_process_group()
+
+
+def test_torchscript_knows_the_wrappers():
+    with safe_cudnn():
+        assert torch.jit._builtins._find_builtin(F.conv2d) == "aten::conv2d"
