@@ -24,6 +24,10 @@ class Refusal(BaseException):
     """A remedy would be wrong here, for the reason given. It must get past the user's `except Exception`."""
 
 
+class Spoilt(Refusal):
+    """The failed attempt has changed what nothing can restore, so no outer place may try either."""
+
+
 class Fault:
     def __init__(self, error: BaseException, kind: str, scope: Scope) -> None:
         self.error: BaseException | None = error  # dropped at the end, with the frames that it holds

@@ -15,7 +15,7 @@ from tenacity import AttemptManager, Retrying, retry_if_exception_type, stop_aft
 
 from cudnn_guard.recovery import announcement
 from cudnn_guard.recovery.announcement import Outcome
-from cudnn_guard.recovery.fault import Fault, Refusal, drop_tensors, recognise
+from cudnn_guard.recovery.fault import Fault, Refusal, Spoilt, drop_tensors, recognise
 from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.reporting.text import gist
 
@@ -65,7 +65,7 @@ class Attempt(Generic[T]):
             return False
         if isinstance(error, Refusal):
             fault.refuse(str(error))
-            fault.stuck = True
+            fault.stuck, fault.hopeless = True, isinstance(error, Spoilt)
         elif not isinstance(error, Exception) or (recognise(error) is None and self.passes_on()):
             fault.refuse(f"the next attempt ended in {type(error).__name__}")
             fault.give_up()

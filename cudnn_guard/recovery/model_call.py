@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard.recovery import finite, ranks, trees
-from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.fault import Refusal, Spoilt
 from cudnn_guard.recovery.inventory import Inventory, alive, inventory_of
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.snapshot import Snapshot
@@ -137,9 +137,9 @@ class ModelCall:
         marks, weights = trees.Marks(inputs), finite.Fingerprint(self.module.parameters())
         result = run(arguments)
         if arguments is not self.arguments and not marks.are_among(inputs):
-            raise Refusal("the model changes its inputs in place, so the failed attempt may have changed them")
+            raise Spoilt("the model changes its inputs in place, so the failed attempt may have changed them")
         if not weights.is_current():
-            raise Refusal("the model's forward changes weights, so the failed attempt may have changed them")
+            raise Spoilt("the model's forward changes weights, so the failed attempt may have changed them")
         return result
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.fault import Refusal, Spoilt
 from cudnn_guard.replay.ledger import Ledger, Mark, marks_of
 
 _EDITED = "it has edited gradients after a backward pass"
@@ -74,6 +74,6 @@ class GradientLog:
             if now.get(key) == mark:
                 continue
             if leaf.grad is not None and leaf.grad.to_dense().any():
-                raise Refusal("it edits the earlier gradients before backward, and has done so twice now")
+                raise Spoilt("it edits the earlier gradients before backward, and has done so twice now")
             for keys in () if self._in_reducer else self._added.values():
                 keys.discard(key)

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.recovery import finite, ranks, trees
-from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.fault import Refusal, Spoilt
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.snapshot import Snapshot
@@ -205,7 +205,7 @@ class Journal:
         self._check_weights()
         inputs = call.inputs()
         if expected.signature != call.signature:
-            raise Refusal(_OTHER_DATA)
+            raise Spoilt(_OTHER_DATA)
         for kept, tensor in zip(expected.inputs, inputs, strict=True):
             if kept is not None:
                 then = kept[0]()
@@ -216,11 +216,11 @@ class Journal:
                     or trees.version(then) != kept[1]
                     or not (then is tensor or trees.close(then, tensor, tolerance))
                 ):
-                    raise Refusal(_OTHER_DATA)
+                    raise Spoilt(_OTHER_DATA)
 
     def _check_weights(self) -> None:
         if self._weights is not None and not self._weights.is_current():
-            raise Refusal("it changes weights before the point where it failed, and has done so twice now")
+            raise Spoilt("it changes weights before the point where it failed, and has done so twice now")
 
     def _check_collectives(self) -> None:
         if self.obstacle is None and not ranks.none_since(self._collectives):

@@ -14,7 +14,7 @@ from cudnn_guard.environment import health
 from cudnn_guard.ops import reruns
 from cudnn_guard.ops.reruns import Avoidance, Way
 from cudnn_guard.recovery import announcement, finite, ladder, ranks, trees
-from cudnn_guard.recovery.fault import Fault, Refusal
+from cudnn_guard.recovery.fault import Fault, Refusal, Spoilt
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, rnn_dropout_caveats
 from cudnn_guard.recovery.scope import Scope
@@ -200,7 +200,7 @@ class Step:
         finally:
             scope.slicer, scope.checks_all = before
         if arguments is not self.arguments and not marks.are_among(trees.tensors(arguments)):
-            raise Refusal("it changes its arguments in place, so the failed call may have changed them")
+            raise Spoilt("it changes its arguments in place, so the failed call may have changed them")
 
     def roll_back(self, fault: Fault | None) -> None:
         self.journal.roll_back()
