@@ -50,6 +50,8 @@ def release(case: Case) -> str:
 def without_cudnn(case: Case) -> str:
     if case.framework == "pytorch" and case.kind == "attention":
         return "call `torch.backends.cuda.enable_cudnn_sdp(False)` (`cudnn.enabled = False` does not affect attention)"
+    if case.facts.cured_by == "disable_cudnn":
+        return "keep the failing layer off cuDNN, as the guard does" if case.live else "leave cuDNN off"
     return _WITHOUT_CUDNN.get(case.framework, "run the failing operation on the CPU")
 
 
@@ -159,6 +161,8 @@ def how_to_confirm(case: Case, cause: Cause) -> str:
         "cudnn_bug": "see whether the same input passes without cuDNN",
         "hardware": "look for faults with `sudo dmesg | grep Xid` and `nvidia-smi -q -d ECC`",
     }
+    if "disable_cudnn" in (case.facts.cured_by, *case.facts.not_cured_by):
+        del checks["cudnn_bug"]
     return f"To confirm, {checks[cause]}." if cause in checks else ""
 
 

@@ -26,11 +26,12 @@ def rank(case: Case, clues: Iterable[Clue]) -> list[Finding]:
     runner_up = scores[rivals[0]] if rivals else 0
     confidence: Confidence = "possible"
     doubt = max((sum(clue.weight for clue in groups[cause] if not clue.background) for cause in rivals), default=0)
-    if groups[best][0].weight >= DECISIVE and doubt < STRONG - WEAK:
+    disputed = not case.live and groups[best][-1].weight < 0
+    if groups[best][0].weight >= DECISIVE and doubt < STRONG - WEAK and not disputed:
         confidence = "certain"
     elif best != "unknown" and scores[best] >= _LIKELY and (scores[best] >= STRONG or scores[best] - runner_up >= WEAK):
         confidence = "likely"
-    if confidence == "likely" and scores[best] >= STRONG:
+    if confidence == "likely":
         rivals = [cause for cause in rivals if cause != "unknown"]
     shown = rivals[: _MOST_SHOWN[confidence] - 1]
     if confidence == "possible" and "unknown" in rivals and "unknown" not in shown:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cudnn_guard.diagnosis.facts import Cause
 from cudnn_guard.diagnosis.tables.statuses import CUDNN_STATUSES
-from cudnn_guard.diagnosis.text import first, pattern, searchable
+from cudnn_guard.diagnosis.text import WORKS, first, pattern, searchable
 
 
 @dataclass(frozen=True)
@@ -20,22 +20,22 @@ class Symptom:
 # Weights before any other fact, judged from public reports. They order the guesses and are not probabilities.
 PRIORS: dict[str, dict[Cause, int]] = {
     "execution": {
-        "out_of_memory": 17, "arch_mismatch": 16, "bad_index": 15, "unknown": 14, "cudnn_bug": 12,
+        "out_of_memory": 17, "arch_mismatch": 16, "bad_index": 15, "cudnn_bug": 13, "unknown": 9,
         "library_conflict": 8, "hardware": 5,
     },
     "internal": {
-        "out_of_memory": 24, "bad_index": 16, "cudnn_bug": 14, "unknown": 10, "library_conflict": 9,
-        "arch_mismatch": 7, "hardware": 4,
+        "out_of_memory": 24, "bad_index": 16, "cudnn_bug": 14, "library_conflict": 9, "arch_mismatch": 7,
+        "unknown": 6, "hardware": 4,
     },
     "not_initialized": {
         "out_of_memory": 22, "driver_mismatch": 16, "library_conflict": 14, "arch_mismatch": 12, "bad_index": 11,
-        "unknown": 8,
+        "unknown": 5,
     },
     "mapping": {
-        "unknown": 17, "bad_index": 16, "arch_mismatch": 15, "cudnn_bug": 13, "out_of_memory": 12, "hardware": 4,
+        "bad_index": 16, "arch_mismatch": 15, "cudnn_bug": 13, "out_of_memory": 12, "unknown": 9, "hardware": 4,
     },
-    "not_supported": {"size_limit": 26, "out_of_memory": 15, "cudnn_bug": 14, "usage_error": 10, "unknown": 6},
-    "bad_param": {"usage_error": 26, "cudnn_bug": 16, "size_limit": 12, "library_conflict": 10, "unknown": 6},
+    "not_supported": {"size_limit": 26, "out_of_memory": 15, "cudnn_bug": 14, "usage_error": 10, "unknown": 4},
+    "bad_param": {"usage_error": 26, "cudnn_bug": 16, "size_limit": 12, "library_conflict": 10, "unknown": 4},
     "engine": {
         "out_of_memory": 21, "library_conflict": 19, "arch_mismatch": 15, "cudnn_bug": 10, "size_limit": 7,
         "bad_index": 6, "unknown": 5,
@@ -63,8 +63,12 @@ PRIORS: dict[str, dict[Cause, int]] = {
         "bad_index": 18, "arch_mismatch": 16, "library_conflict": 14, "out_of_memory": 13, "usage_error": 10,
         "unknown": 8,
     },
-    "wrong_numbers": {"cudnn_bug": 30, "usage_error": 12, "hardware": 6, "unknown": 5},
-    "plan_warning": {"cudnn_bug": 20, "out_of_memory": 8},
+    "wrong_numbers": {"cudnn_bug": 30, "usage_error": 12, "size_limit": 8, "hardware": 6, "unknown": 5},
+    "crash": {"cudnn_bug": 24, "library_conflict": 18, "size_limit": 12, "driver_mismatch": 8, "unknown": 5},
+    "hang": {"cudnn_bug": 20, "arch_mismatch": 18, "hardware": 10, "unknown": 8},
+    "waste": {"out_of_memory": 24, "cudnn_bug": 16, "size_limit": 14},
+    "outage": {"hardware": 30, "driver_mismatch": 12, "out_of_memory": 8, "unknown": 5},
+    "plan_warning": {"cudnn_bug": 20, "out_of_memory": 8, "library_conflict": 6},
     "other": {"unknown": 20, "cudnn_bug": 12, "library_conflict": 11, "out_of_memory": 10, "usage_error": 6},
 }  # fmt: skip
 
@@ -93,7 +97,10 @@ PHRASES = {
     "fail to find the dnn implementation": "dnn_start",
     "no execution plans support the graph": "attention_plan",
     "no valid execution plans": "attention_plan",
+    "no execution plans built": "attention_plan",
+    "no valid engine configs": "attention_plan",
     "cudnn frontend error": "attention_plan",
+    "heuristic_query_failed": "engine",
     "failed to initialize cudnn frontend": "engine",
     "expected mha_graph": "attention_run",
     "mha_graph.execute": "attention_run",
@@ -107,6 +114,7 @@ PHRASES = {
     "unspecified launch failure": "launch_failure",
     "cuda_error_launch_failed": "launch_failure",
     "illegal instruction was encountered": "launch_failure",
+    "cuda illegal instruction": "launch_failure",
     "cuda_error_illegal_instruction": "launch_failure",
     "cudnn_backend_api_failed": "execution",
     "failed to enqueue convolution": "execution",
@@ -115,6 +123,8 @@ PHRASES = {
     "cudnn error: cudnn_status_success": "execution",  # old torch lost the status of a failed launch
     "cudnn launch failure": "execution",
     "failed to call thenrnn": "execution",
+    "failed to call dornn": "execution",
+    "gpu sync failed": "launch_failure",
     "invalid configuration argument": "launch_limits",
     "cuda error: invalid argument": "launch_limits",
     "too many resources requested for launch": "launch_limits",
@@ -152,15 +162,45 @@ LANDMARKS = (
 
 # torch warns of a plan that failed and goes on to the next, so this status is not the error's.
 _PLAN_WARNING = r"(?<=cudnnexception: cudnn_backend).{0,200}?cudnn_status_\w+"
+_RESULT = r"(?:results?|outputs?|values?|gradients?|grads?|numbers)"
 _WRONG = (
-    r"\b(?:nans?|non-finite|garbage|black images?|(?:wrong|incorrect|inaccurate|corrupt\w*) (?:\w+ )?"
-    r"(?:results?|outputs?|values|gradients?|grads|numbers)|(?:results?|outputs?|gradients?) (?:\w+ )?"
-    r"(?:differs?|wrong|incorrect))\b"
+    r"\b(?:nans?|non-finite|garbage|(?:black|green) (?:images?|outputs?|pictures?)"
+    rf"|(?:wrong|incorrect|inaccurate|different|corrupt\w*) (?:\w+ )?{_RESULT}"
+    rf"|{_RESULT} (?:\w+ ){{0,2}}(?:differs?|wrong|incorrect|all zeros?|black)|disagrees?|loss (?:explo\w+|blows up))\b"
+)
+_CRASH = r"segmentation fault|\bseg ?faults?\b|\bsig(?:segv|fpe)\b|floating point exception"
+_HANG = r"\b(?:hangs|deadlocks)\b"
+_WASTE = (
+    r"(?<!cuda )(?<!error: )\bout of memory|\boom\b|\bmemory (?:regression|explo|blow)|\b(?:more|times the) memory"
+    r"|\b(?:takes|uses|needs|peaks at) [\d.]{1,6} ?gi?b"
+)
+_OUTAGE = (
+    r"\b(?:machine|pc|computer|server|system|os) (?:\w+ ){0,2}"
+    r"(?:reboots|restarts|shuts (?:down|off)|powers off|turns off|freezes)"
 )
 _ABOUT_CUDNN = (
-    r"cudnn(?:\.enabled ?= ?false|_attention|_sdp| (?:is |v)?(?:disabled|off\b|attention|sdpa|backend|\d))"
-    r"|(?:with|without|disabling) cudnn"
+    r"cudnn(?:\.enabled ?= ?false|_attention|_sdp| (?:is |v)?(?:disabled|off\b|attention|sdpa?|backend|\d))"
+    r"|(?:with|without|disabling) cudnn|\bscaled_dot_product_attention|\bsdpa backend"
 )
+_COMPARED = (
+    rf"\b(?:fp32|float32|full precision|cpu) (?:\w+ )?(?:{WORKS}|is (?:right|correct))"
+    r"|\b(?:from|than|with|against) (?:on )?the (?:cpu|(?:fp32|float32|float64) (?:reference|result))"
+    rf"|\b(?:{WORKS}|fine|ok|correct) (?:on|in|with) (?:the )?(?:cpu|fp32|float32)"
+)
+_ON_A_GPU = r"\b(?:gpus?|cuda|[gr]tx)\b"
+_LAYER = r"(?<![a-z])(?:conv(?:_?transpose)?[123]d|convolution|lstm|gru|batch_?norm|scaled_dot_product_attention)"
+# Failures with no message of their own. They are everyday news in a log, so each counts only if the words around it
+# tie it to cuDNN or the GPU: (symptom, what happened, what must all be near).
+_SILENT = (
+    (Symptom("wrong_numbers", "A wrong result from cuDNN"), _WRONG, (_ABOUT_CUDNN,)),
+    (Symptom("wrong_numbers", "A wrong result on the GPU"), _WRONG, (_COMPARED, f"{_ON_A_GPU}|{_LAYER}")),
+    (Symptom("crash", "A crash in cuDNN"), _CRASH, (r"libcudnn\w*\.so\S* ?\(|(?:in|from) \S{0,200}cudnn",)),
+    (Symptom("crash", "A crash in a layer on the GPU"), _CRASH, (_LAYER, f"{_ON_A_GPU}|cudnn")),
+    (Symptom("hang", "A hang in cuDNN"), _HANG, (r"\bcudnn", rf"{_LAYER}|\bconv\b")),
+    (Symptom("waste", "A 3D convolution that takes too much memory"), _WASTE, (r"conv3d|3d conv",)),
+    (Symptom("outage", "A machine that goes down under load"), _OUTAGE, (f"{_ON_A_GPU}|cudnn",)),
+)
+_NEAR = 300  # characters
 
 
 def find_status(text: str) -> str | None:
@@ -193,10 +233,10 @@ def find_symptom(text: str, message: str) -> Symptom | None:
         return Symptom(family, f"CUDNN_STATUS_{status}")
     if symptom := find_phrase(message):
         return symptom
-    # A loss that turns NaN is everyday news in a training log: it counts only if the text ties it to cuDNN.
-    for match in itertools.islice(pattern(_WRONG).finditer(text), 100):
-        if pattern(_ABOUT_CUDNN).search(text, max(0, match.start() - 300), match.end() + 300):
-            return Symptom("wrong_numbers", "A wrong result from cuDNN")
+    for symptom, event, ties in _SILENT:
+        for match in itertools.islice(pattern(event).finditer(text), 100):
+            if all(pattern(tie).search(text, max(0, match.start() - _NEAR), match.end() + _NEAR) for tie in ties):
+                return symptom
     return None
 
 

@@ -35,6 +35,7 @@ _BOILERPLATE = "|".join(
     (
         r"this error may appear if you passed in a non-contiguous input",
         r"cuda kernel errors might be asynchronously reported.{0,80}?incorrect",
+        r"you can try to repro this exception.{0,160}?when reporting this issue",
         r"unable to register cu\w+ factory.{0,100}?registered",
         r"could not load dynamic library '(?:lib)?nvinfer.{0,160}?(?:directory|not found)",
         r"if reserved (?:but unallocated )?memory is.{0,140}?fragmentation",

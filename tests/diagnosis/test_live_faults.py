@@ -64,6 +64,13 @@ def test_a_small_call_that_only_works_without_cudnn_is_cudnns_fault(message, env
     assert not {"driver_mismatch", "bad_index"} & set(causes)
 
 
+def test_the_advice_does_not_repeat_what_the_guard_has_done():
+    fix = diagnose(samples.NO_ENGINE, Facts(HEALTHY, CONV, True, cured_by="disable_cudnn"))[0].fix
+    assert "keep the failing layer off cuDNN" in fix
+    assert "To confirm" not in fix
+    assert "cudnn.enabled" not in fix
+
+
 def test_the_cure_names_memory_although_the_gpu_has_room_again():
     facts = Facts(HEALTHY, CONV, device_healthy=True, cured_by="release_memory")
     assert diagnose(samples.INTERNAL_ERROR, facts)[0].cause == "out_of_memory"

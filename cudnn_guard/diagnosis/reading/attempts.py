@@ -6,7 +6,7 @@ from cudnn_guard.diagnosis.reading.context import follows, precedes
 from cudnn_guard.diagnosis.text import WORKS, pattern
 
 _REMEDIES = {
-    "split_batch": r"\b(?:smaller|reduc\w+|decreas\w+|lower\w*|halv\w+) (?:the |my )?"
+    "split_batch": r"\b(?:smaller|reduc\w+|decreas\w+|lower\w*|halv\w+|half) (?:the |my )?"
     r"(?:batch(?:es|[ _]?sizes?)?|(?:image |input )?(?:sizes?|resolution)|images?|inputs?|crops?)"
     r"(?: from \d+)?(?: to \d+| of \d+)?|batch[ _]?size(?: of| to| as| =|=)? ?[1248]\b",
     "disable_cudnn": r"cudnn\.enabled ?= ?false|\b(?:disabl\w+|without|turn\w+ off) cudnn"

@@ -17,7 +17,8 @@ _NUMBER = r"((?:10|16|[2-5]0)[5-9]0)"
 _BARE_MODEL = (
     r"\b(?:(?:gpus?|cards?|geforce|nvidia)(?: is| models?(?: and \w+)?)?[ :=]{1,3}(?:an? )?"
     rf"|(?:on|with|using|have|use) (?:an?|my|two|four|\d) |\d ?[x*] ?){_NUMBER}s?\b(?![.,]\d| ?(?:x|\*|p\b|[gm]i?b))"
-    rf"|\b{_NUMBER} ?(?:ti|super|gpu|card)\b"
+    rf"|\b{_NUMBER}(?: ?(?:ti|super|gpu|card)\b|(?=[,;] (?:(?:py)?torch|cuda|driver)))"
+    rf"|(?:torch|cuda|cudnn) ?\d[\w.+]{{0,20}}[,;] {_NUMBER}\b(?![.,]\d| ?[x*/]| (?:images|samples|steps|epochs))"
 )
 _CAPABILITY = (
     r"(?:(?<!minimum )(?<!required )(?<!min )(?:compute|cuda|gpu has)[ _]?capability(?: of| is)?[ :=(]{1,3}"
@@ -45,7 +46,7 @@ def _models(text: str) -> list[Gpu]:
     text = pattern(r"([gr]tx \d{3})\.\.\.").sub(r"\g<1>0", text)  # `nvidia-smi` cuts long names short
     names = [match[1] for match in pattern(MODEL_PATTERN).finditer(text)]
     for match in pattern(_BARE_MODEL).finditer(text):
-        number = match[1] or match[2]
+        number = match[1] or match[2] or match[3]
         names.append(f"{'gtx' if number < '2' else 'rtx'} {number}")
     models: dict[Capability | None, str] = {}
     for name in names:

@@ -19,7 +19,7 @@ _KINDS = {
 }
 _DTYPES = {
     "bfloat16": r"\b(?:bf16|bfloat16)\b(?!['\"]?[ :=]{1,3}false)",
-    "float16": r"\b(?:fp16|float16|half|cudnn_data_half)\b(?!['\"]?[ :=]{1,3}false| of| the| an? )",
+    "float16": r"\b(?:fp16|float16|half|autocast|cudnn_data_half)\b(?!['\"]?[ :=]{1,3}false| of| the| an? )",
 }
 _ERROR = r"cudnn_status_(?!success)|unable to find an? |cuda error|cudnn (?:frontend )?error|out of memory|mha_graph"
 

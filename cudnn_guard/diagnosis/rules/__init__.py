@@ -38,6 +38,8 @@ def machine_clues(case: Case) -> Iterator[Clue]:
 def failure_clues(case: Case) -> list[Clue]:
     clues = list(messages.clues(case))
     named = {clue.cause for clue in clues if clue.weight >= DECISIVE}
+    if not case.live:
+        clues += list(priors.runners_up(clues))
     if case.family != "other" or not any(clue.weight >= STRONG for clue in clues):
         clues += priors.clues(case)
     clues += memory.clues(case, named)
@@ -45,5 +47,8 @@ def failure_clues(case: Case) -> list[Clue]:
     # A flaw of the machine need not be this error's cause: it must not outvote a message that names another.
     clues += (clue for clue in machine_clues(case) if not named or clue.cause in named)
     if "out_of_memory" in named:
-        clues += bugs.memory_clues(case)
+        wasters = [*bugs.memory_clues(case), *sizes.memory_clues(case)]
+        clues += wasters
+        if wasters and not case.live:  # whoever reports this has a GPU that would be large enough otherwise
+            clues.append(Clue("out_of_memory", -STRONG - FAIR))
     return clues

@@ -67,6 +67,9 @@ def _build(case: Case, capability: Capability, card: str) -> Clue | None:
     if first and older(newest, first):
         evidence = f"The {card} needs CUDA {dotted(first)} or later, but {'this is ' if case.cuda else ''}{build}."
         return Clue("arch_mismatch", STRONG + WEAK, evidence, fix)
+    if first and older(oldest, first) and case.symptom and not architectures:
+        evidence = f"The {card} needs CUDA {dotted(first)}, and {release(case)} also came in builds for older ones."
+        return Clue("arch_mismatch", WEAK, evidence, fix)
     floor = gpus.OLDEST_GPU.get(oldest[0])
     if case.torch and not architectures:
         floor = oldest_gpu_of_wheel(case.torch, oldest) or floor

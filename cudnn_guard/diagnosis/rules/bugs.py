@@ -40,7 +40,7 @@ def memory_clues(case: Case) -> Iterator[Clue]:
     """The bugs that show as a plain lack of memory."""
     for bug, evidence in _present(case):
         if bug.wastes_memory and _applies(case, bug):
-            yield Clue("cudnn_bug", STRONG, evidence, bug.fix)
+            yield Clue("cudnn_bug", STRONG + WEAK, evidence, bug.fix)
 
 
 def _present(case: Case) -> Iterator[tuple[Bug, str]]:

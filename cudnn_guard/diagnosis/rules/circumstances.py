@@ -9,7 +9,7 @@ from cudnn_guard.diagnosis.tables.hints import HINTS
 
 
 def clues(case: Case) -> Iterator[Clue]:
-    if case.live or case.symptom is None:  # an exception's message has no narrative
+    if case.live:  # an exception's message has no narrative
         return
     for hint in HINTS:
         if case.matches(hint.pattern):

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from cudnn_guard.diagnosis.case import SLIGHT, Case, Clue
+from cudnn_guard.diagnosis.case import FAIR, SLIGHT, WEAK, Case, Clue
 from cudnn_guard.diagnosis.facts import Cause
 from cudnn_guard.diagnosis.symptoms import PRIORS, find_phrase
 
+_CRASHES = ("illegal_access", "launch_failure")
 _HOW: dict[Cause, str] = {
     "arch_mismatch": "can mean that the build has no code for this GPU",
     "driver_mismatch": "can mean that the driver is too old for the build, or in a bad state",
@@ -21,6 +22,26 @@ _HOW: dict[Cause, str] = {
     "hardware": "can come from a failing, overheated or reset GPU",
     "unknown": "has many causes, and the facts at hand do not decide between them",
 }
+# Where a message points to a cause and that turns out wrong, these are the likeliest instead.
+_MISTAKEN_FOR: dict[Cause, tuple[Cause, Cause]] = {
+    "arch_mismatch": ("library_conflict", "driver_mismatch"),
+    "driver_mismatch": ("library_conflict", "hardware"),
+    "library_conflict": ("library_missing", "driver_mismatch"),
+    "library_missing": ("library_conflict", "driver_mismatch"),
+    "out_of_memory": ("cudnn_bug", "size_limit"),
+    "size_limit": ("out_of_memory", "cudnn_bug"),
+    "bad_index": ("usage_error", "cudnn_bug"),
+    "cudnn_bug": ("hardware", "library_conflict"),
+    "hardware": ("driver_mismatch", "cudnn_bug"),
+}
+
+
+def runners_up(messages: Iterable[Clue]) -> Iterator[Clue]:
+    """What else to check, for a report whose message leaves room for doubt."""
+    for clue in messages:
+        if clue.weight >= FAIR:
+            for weight, cause in zip((2, 1), _MISTAKEN_FOR.get(clue.cause, ()), strict=False):
+                yield Clue(cause, weight, f"Less often, such an error {_HOW[cause]}.", background=True)
 
 
 def clues(case: Case) -> Iterator[Clue]:
@@ -29,12 +50,18 @@ def clues(case: Case) -> Iterator[Clue]:
     for cause, weight in PRIORS[case.symptom.family].items():
         yield Clue(cause, weight, f"{case.symptom.label} {_HOW[cause]}.", background=True)
     # cuDNN's status is only the echo of a kernel that crashed, if there was one.
-    crash = find_phrase(case.message, ("illegal_access", "launch_failure"))
+    crash = find_phrase(case.message, _CRASHES)
     if crash and crash.family != case.family:
         for cause, weight in PRIORS[crash.family].items():
             yield Clue(cause, weight // 2, f"{crash.label} {_HOW[cause]}.", background=True)
         yield Clue("out_of_memory", -SLIGHT)
+    if all(find_phrase(case.message, (family,)) for family in _CRASHES):
+        yield Clue("hardware", WEAK, "Kernels crash in several different ways, which a program's fault seldom does.")
     if case.framework != "pytorch" and case.family in ("execution", "internal", "not_initialized"):
         yield Clue("bad_index", -SLIGHT)  # the echo comes from torch's assertions on the GPU
+    if case.framework != "pytorch" and case.family in ("bad_param", "not_supported", "not_initialized"):
+        yield Clue("library_conflict", SLIGHT // 2)  # unlike torch, these mostly use the machine's cuDNN
+    if not case.cards and not case.environment.framework_version and case.family in ("execution", "mapping"):
+        yield Clue("unknown", SLIGHT - 1)  # these say least by themselves
     if case.kind == "rnn" and case.family in ("execution", "internal", "mapping"):
         yield Clue("bad_index", SLIGHT // 2, "An RNN often follows an embedding, whose bad id shows only in the RNN.")

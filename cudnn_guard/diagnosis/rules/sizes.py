@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from cudnn_guard.diagnosis.advice import without_cudnn
-from cudnn_guard.diagnosis.case import FAIR, STRONG, WEAK, Case, Clue
+from cudnn_guard.diagnosis.case import FAIR, SLIGHT, STRONG, WEAK, Case, Clue
 
 MAX_GRID = 65_535  # a CUDA grid's second and third dimensions
 MAX_INDEX = 2**31 - 1
@@ -14,14 +14,17 @@ MAX_CTC_TARGET = 255
 
 _SIZE_IN_WORDS = (
     r"\b2 ?(?:\^|\*\*) ?3[12]\b|\bint_?(?:32_)?max\b|\b32-bit (?:index|limit|overflow)"
-    r"|\b(?:int32|integer|index) overflow|\b2,?147,?483,?64[78]\b(?! bytes)|billion elements"
+    r"|\b(?:int32|integer|index) overflow|\b2,?147,?483,?64[78]\b(?! bytes)|billion (?:elements|values|entries)"
+    r"|\b2 ?(?:\^|\*\*) ?16\b|\b65,?535\b"
 )
+_EMPTY_DESCRIPTOR = r"batchdescriptor \{[^}]{0,60}count: 0 "  # TensorFlow's
 
 
 def clues(case: Case) -> Iterator[Clue]:
     if case.symptom is None or (case.facts.device_healthy is False and case.family != "illegal_access"):
         return
-    if case.family in ("not_supported", "bad_param") and any(0 in shape for shape in case.facts.operation.shapes[:1]):
+    empty = any(0 in shape for shape in case.facts.operation.shapes[:1]) or case.matches(_EMPTY_DESCRIPTOR)
+    if empty and case.family in ("not_supported", "bad_param", "other"):
         yield Clue("usage_error", FAIR, "The input is empty: one of its dimensions is 0.", "Skip the layer for it.")
         return
     # Recent versions of cuDNN take many such sizes, so a size weighs most with the errors that a limit gives.
@@ -30,9 +33,34 @@ def clues(case: Case) -> Iterator[Clue]:
     if exceeded := _exceeded(case):
         yield Clue("size_limit", weight, *exceeded)
     elif not case.live and case.matches(_SIZE_IN_WORDS):
-        yield Clue("size_limit", FAIR, "The report speaks of sizes at the limit of 32-bit indexing.")
+        yield Clue("size_limit", FAIR, "The report speaks of sizes at the limit of what a kernel can index.")
     elif case.live and case.facts.operation.kind and case.facts.operation.shapes:
         yield Clue("size_limit", -WEAK)
+    elif _is_one_call(case):
+        yield Clue("cudnn_bug", 2 * SLIGHT - 1, "The failure is narrowed down to one call, within cuDNN's limits.")
+        yield Clue("bad_index", -SLIGHT)
+        # Other layers have had lower limits, and a convolution's output may be many times its input.
+        if case.kind == "convolution" and max(map(math.prod, case.facts.operation.shapes)) < MAX_INDEX // 8:
+            yield Clue("size_limit", -SLIGHT)
+
+
+def memory_clues(case: Case) -> Iterator[Clue]:
+    """A limit that shows as a plain lack of memory."""
+    largest = max((math.prod(shape[1:]) for shape in case.facts.operation.shapes), default=0)
+    if case.kind == "convolution" and largest > MAX_INDEX and (case.cudnn is None or case.cudnn < (9, 3)):
+        yield Clue(
+            "size_limit",
+            STRONG + WEAK,
+            f"One sample has {largest:,} elements. Before 9.3 cuDNN cannot index so many, and the convolution that "
+            "runs instead needs many times the memory.",
+            "Upgrade to a build with cuDNN 9.3 or later, or cut the input into tiles of fewer than 2^31 elements.",
+        )
+
+
+def _is_one_call(case: Case) -> bool:
+    """Whether a report's author gives the layer and its whole input. torch's own dump of them shows nothing."""
+    whole = any(len(shape) > 2 for shape in case.facts.operation.shapes)
+    return whole and bool(case.facts.operation.kind) and not case.has("convolutionparams", "data = torch.randn([")
 
 
 def _exceeded(case: Case) -> tuple[str, str] | None:

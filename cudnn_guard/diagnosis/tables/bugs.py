@@ -79,6 +79,12 @@ BUGS = (
         "aten/src/ATen/native/cudnn/MHA.cpp", needs=("blackwell", "length 1"), spared=((9, 24, 1),),
     ),
     Bug(
+        "torch", (1, 6), (1, 7), "rnn",
+        "autocast hands cuDNN's RNNs a float16 input with float32 weights",
+        "Upgrade torch to 1.7 or later, or cast the RNN's input to float32.",
+        "pytorch/pytorch#36428, #42229", needs=("half",),
+    ),
+    Bug(
         "torch", (2, 5, 0), (2, 5, 1), "attention",
         "attention goes to cuDNN by default, even for inputs that cuDNN rejects",
         "Upgrade torch to 2.5.1 or later.",

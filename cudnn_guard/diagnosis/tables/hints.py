@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cudnn_guard.diagnosis.case import FAIR, SLIGHT, WEAK
 from cudnn_guard.diagnosis.facts import Cause
+from cudnn_guard.diagnosis.tables.gpus import MODEL_PATTERN
 from cudnn_guard.diagnosis.text import WORKS
 
 _SETUP: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
@@ -21,9 +22,21 @@ class Hint:
 
 _FRAMEWORK = r"(?:(?:py)?torch|cudnn|tensorflow|tf|jax|onnxruntime|version|release|nightly)"
 _SIZE = r"\b(?:batch(?:[ _]size)?|shapes?|sizes?|channels|kernel|groups|stride|dilation|length)(?: of| ?=)? ?\d{1,5}"
+_PASSES = rf"(?:{WORKS}|(?:runs|trains|fine|ok|goes well|gives no error)\b)"
+_CARD = r"(?:gpu|card|node|device)"
 _SETUP_IS_SOUND: dict[Cause, int] = dict.fromkeys(_SETUP, -WEAK)
 
 HINTS = (
+    Hint(
+        r"thread: \[[\d,]{5,20}\] assertion|\.cuh?:\d{1,5}:? assertion",
+        "A kernel failed an assertion, which is nearly always a check of a label or an index.",
+        {"bad_index": FAIR},
+    ),
+    Hint(
+        r"\brun_backward|\.backward\(|\b(?:in|during) (?:the )?backward|\bbackward (?:pass|of|fails)",
+        "It fails in the backward pass, so the installation was good enough for the forward pass.",
+        {"arch_mismatch": -SLIGHT, "driver_mismatch": -SLIGHT, "cudnn_bug": 2},
+    ),
     Hint(
         r"\bflatten_parameters\b|\b(?:very first|first) (?:conv\w*|forward|call|operation|op)\b|\b(?:any|every) "
         r"(?:conv\w*|model|cudnn call)\b (?:\w+ )?(?:fails|raises|crashes)|\b(?:fresh|new|clean) (?:\w+ )?install",
@@ -44,11 +57,30 @@ HINTS = (
     Hint(
         r"\b(?:hidden|initial) states? (?:\w+ ){0,3}(?:cpu|wrong|float64|double|(?:never|not) moved)"
         r"|\b(?:cpu|non-cuda) (?:\w+ ){0,2}(?:hidden|initial) state"
-        r"|\b(?:h_?0|hx|input|weights?|model) (?:is |was |are |left |still |stays )+on (?:the )?cpu"
-        r"|\b(?:model|weights?|input|data) (?:is )?on (?:cuda:|gpu ?)(\d)\b.{0,30} on (?:cuda:|gpu ?)(?!\1)\d",
+        r"|\b(?:[hc]_?0|hx|input|weights?|model) (?:is |was |are |left |still |stays )+(?:on (?:the )?|an? )?cpu\b"
+        r"|\b(?:model|weights?|input|data) (?:is )?on (?:cuda:|gpu ?)(\d)\b.{0,30} on (?:cuda:|gpu ?)(?!\1)\d"
+        r"|\b(?:weights?|filters?|inputs?|tensors?|model) (?:are |is )?on (?:a )?different (?:gpu|card|device)",
         "The layer's input or state has the wrong device, shape or type, which older releases do not check.",
-        {"usage_error": FAIR},
+        {"usage_error": FAIR + SLIGHT},
         "Create the state and the input on the layer's device and with its type, as with `x.new_zeros(...)`.",
+    ),
+    Hint(
+        rf"\b(?:cuda:|gpu ?|device )0 (?:\w+ )?{_PASSES}|\b(?:switch\w*|only) (?:\w+ )?(?:to|on|with) cuda:[1-9]",
+        "It fails on a GPU other than the first, as when some code takes the current device for the tensor's.",
+        {"usage_error": WEAK + SLIGHT},
+        "Choose the GPU with `CUDA_VISIBLE_DEVICES`, or call `torch.cuda.set_device` before anything else.",
+    ),
+    Hint(
+        r"\bcuda_visible_devices=\[",
+        "CUDA cannot read a list in brackets in CUDA_VISIBLE_DEVICES, and then sees no GPU.",
+        {"usage_error": FAIR},
+        "Give the numbers alone, as in `CUDA_VISIBLE_DEVICES=1,2`.",
+    ),
+    Hint(
+        rf"\b(?:{_PASSES}(?: \w+)? on|so does|but not on) (?:an? |my |the |our )?(?:nvidia |geforce |tesla )?"
+        rf"(?:{MODEL_PATTERN}|\d0[5-9]0\b)",
+        "It works on another model of GPU, which runs other kernels.",
+        {"arch_mismatch": SLIGHT, "cudnn_bug": SLIGHT, "bad_index": -SLIGHT, "usage_error": -SLIGHT},
     ),
     Hint(
         r"(?<!starting training )\b(?:after|for) (?:about |around |some |a )?"
@@ -75,23 +107,28 @@ HINTS = (
         r"\b(?:only|just|always) (?:happens |fails |occurs )?on (?:one|that|this|a single|the same) (?:\w+ )?"
         r"(?:node|gpu|card|machine|host|server)|\bon one (?:\w+ )?(?:node|of the (?:gpus|cards|nodes))"
         rf"|\b(?:other|identical) (?:\w+ )?(?:nodes|gpus|cards) {WORKS}"
-        r"|\b(?:only|always) (?:\w+ )?on (?:the )?(?:gpu|card|node) ?#?\d+\b|\bfollows the (?:card|gpu)",
+        rf"|\b(?:only|always) (?:(?:\w+ )?on )?(?:the )?{_CARD} ?#?\d+\b|\bfollows the (?:card|gpu)"
+        rf"|\b(?:one|the same) {_CARD} (?:only|of (?:the )?(?:\d|two|four|eight))"
+        rf"|\bthe other (?:\w+ )?{_CARD}s {_PASSES}"
+        rf"|\b{_CARD}s,? (?:\w+ ){{0,2}}one of them|\b(?:stable|{_PASSES}) on (?:an)?other (?:{_CARD}|machine|server)"
+        rf"|\b(?:an )?identical (?:{_CARD}|machine|server) {_PASSES}",
         "It fails on one card or machine only.",
         {"hardware": FAIR - SLIGHT},
     ),
     Hint(
         r"\b(?:until|needs?|requires?|have to|has to) (?:\w+ ){0,4}(?:reboot|power.cycle)|\berr! "
         r"|\b(?:gpu|card) (?:disappears|vanishes|drops out|is gone)|\b(?:machine|pc|system|screen) "
-        r"(?:freezes|reboots|shuts down|goes black)"
+        r"(?:freezes|reboots|restarts|shuts down|powers off|goes black)"
         r"|\b(?:overheat|overclock|undervolt|power supply|psu\b|riser|power limit)"
         r"|\b(?:gpu.burn|memtest\w*|stress test) (?:also )?(?:reports?|finds?|shows?|fails?)(?! no)"
+        r"|\b(?:gpu|card|temperature) (?:\w+ ){1,2}(?:9\d|1[01]\d) ?°?c\b"
         r"|\bartifacts on (?:the )?screen",
         "The trouble reaches beyond the process, to the card or the machine.",
         {"hardware": FAIR},
     ),
     Hint(
         r"\b(?:randomly|at random|intermittent|sporadic|from run to run|random (?:times|points|crash|epochs|steps)"
-        r"|different (?:\w+ )?(?:each|every) (?:time|run))",
+        r"|never (?:at|in) the same|different (?:\w+ )?(?:each|every) (?:time|run))",
         "It does not fail at the same point each time.",
         {"hardware": SLIGHT + 2, "cudnn_bug": SLIGHT // 2, **dict.fromkeys(_SETUP, -SLIGHT)},
     ),
@@ -111,12 +148,13 @@ HINTS = (
     ),
     Hint(
         rf"\b(?:{WORKS}|ok|fine|runs \w+|no error) (?:\w+ )?(?:on|with|in|using) (?:the )?cpu"
-        r"|\bcpu (?:mode )?" + WORKS,
+        rf"|\bcpu (?:mode )?{_PASSES}|\bso (?:does|is) the cpu",
         "",  # the CPU checks every index and argument
-        {"bad_index": -WEAK, "usage_error": -SLIGHT},
+        {"bad_index": -WEAK, "usage_error": -2 * SLIGHT},
     ),
     Hint(
-        rf"{_SIZE} {WORKS}|{WORKS} (?:\w+ )?(?:on|with|for|at) {_SIZE}|\b\d{{1,5}} (?:channels|groups|heads) {WORKS}"
+        rf"{_SIZE} {_PASSES}|{WORKS} (?:\w+ )?(?:on|with|for|at) {_SIZE}|\b\d{{1,5}} (?:channels|groups|heads) {WORKS}"
+        rf"|(?:\dx|[;,] |instead of )\d{{1,5}} {_PASSES}"
         r"|\b(?:certain|specific|particular) (?:\w+ )?(?:shapes?|sizes?|batch ?sizes?)"
         r"|\bother (?:\w+ )?(?:shapes|sizes) " + WORKS,
         "It depends on the exact shape.",
@@ -126,15 +164,16 @@ HINTS = (
         rf"\b(?:{WORKS}|fine|ok|goes away|fixed) (?:fine |well |ok )?(?:with|on|in|under) "
         rf"(?:{_FRAMEWORK} ?v?\d|v?\d+\.\d)"
         rf"|\bregression\b(?! model| task| loss| head)"
-        rf"|\b(?:{_FRAMEWORK} ?v?|v?\d+\.)\d[\w.+]{{0,12}} (?:and it |also |still )*{WORKS}"
+        rf"|\b(?:{_FRAMEWORK} ?v?|v?\d+\.)\d[\w.+]{{0,12}} (?:(?:and|it|also|still) ){{0,3}}{_PASSES}"
         rf"|\b(?:began|started|since|after|only (?:with|in|on)) (?:\w+ ){{0,3}}{_FRAMEWORK} ?v?\d"
-        rf"|\b(?:older|earlier|previous|newer) (?:\w+ )?{_FRAMEWORK}s? {WORKS}",
+        rf"|\b(?:older|earlier|previous|newer|stable) (?:\w+ )?{_FRAMEWORK}s? {_PASSES}|\bnew in {_FRAMEWORK}"
+        rf"|\b(?:after|since) (?:upgrading|updating|moving) (?:to |from )?{_FRAMEWORK}",
         "Another version of the same software works.",
-        {"cudnn_bug": WEAK, "bad_index": -SLIGHT, "hardware": -SLIGHT, "usage_error": -SLIGHT},
+        {"cudnn_bug": WEAK, **dict.fromkeys(("bad_index", "hardware", "out_of_memory"), -SLIGHT)},
     ),
     Hint(
         r"\b(?:fp32|float32|fp16|bf16|full precision|channels.first|nchw|(?:benchmark|deterministic) ?= ?(?:false|true)"
-        rf"|(?:math|flash|efficient|other) (?:attention|backends?)) (?:\w+ )?(?:{WORKS}|fixes|avoids)"
+        rf"|(?:math|flash|efficient|other) (?:attention|backends?)) (?:\w+ )?(?:{_PASSES}|fixes|avoids)"
         r"|\bonly (?:\w+ ){0,2}(?:fp16|float16|bf16|half|amp|autocast|channels.last|benchmark|deterministic)"
         rf"|{WORKS} (?:\w+ )?(?:with|in|without) (?:fp32|float32|amp|autocast|benchmark|channels.last)",
         "It depends on the precision, layout or algorithm, each of which selects other kernels.",
@@ -146,24 +185,38 @@ HINTS = (
         {"cudnn_bug": SLIGHT},
     ),
     Hint(
+        r"\bgtx ?16[356]0.{0,300}\b(?:nans?|black)\b|\b(?:nans?|black)\b.{0,300}gtx ?16[356]0",
+        "cuDNN's float16 convolutions are known to give NaN on GTX 16 cards.",
+        {"cudnn_bug": FAIR},
+        "Run the model in float32 on this card, or move to a newer cuDNN.",
+    ),
+    Hint(
         r"\b(?:large|huge|big|long|high.res\w*|4k|8k) (?:input|image|video|volume|batch|tensor|sequence|audio)",
         "The input is large.",
         {"out_of_memory": SLIGHT, "size_limit": SLIGHT},
     ),
     Hint(
         r"\b(?:labels?|masks?|targets?|ids?|indices) (?:\S+ ){0,4}(?:255|-1|out of range|from 1|start at 1|exceeds?"
-        r"|too large)\b",
+        r"|too large)\b|\bunique(?:[ _]values)?\W{1,9}[\d ,]{0,120}\b255\b",
         "The labels or ids take values that may be outside the model's tables.",
         {"bad_index": WEAK},
     ),
     Hint(
         r"\b(?:own|custom|new|different) (?:data|labels|vocab|tokenizer|classes)|\b(?:num_classes|vocab_size)\b"
-        r"|\b(?:added|new) (?:special )?tokens|\bnumber of classes|\b(?:class|token|label) ids?\b",
+        r"|\b(?:added|new) (?:\w+ ){0,2}tokens?\b"
+        r"|\bnumber of classes|\b(?:class|token|label) ids?\b",
         "The data or the labels are new, and may not fit the model's tables.",
         {"bad_index": SLIGHT + 2},
     ),
     Hint(
-        r"\b(?:memory|vram) (?:\w+ ){0,2}(?<!not )(?:full|exhausted|maxed|fills up|at the limit)\b"
+        rf"\b(?:sample|example|demo|provided|original|default|other) data(?:sets?)? {_PASSES}"
+        r"|\b(?:same|particular|specific|certain) (?:sample|sentence|batch(?![ _]?size))\b",
+        "It depends on the data's values, not on its shape.",
+        {"bad_index": WEAK, **dict.fromkeys(_SETUP, -SLIGHT)},
+    ),
+    Hint(
+        r"\b(?:memory|vram|card|gpu) (?:\w+ ){0,2}(?<!not )(?<!in )"
+        r"(?:full(?! precision)|exhausted|maxed|fills up|at the limit)\b"
         r"|\b(?:another|other|second) "
         r"(?:\w+ )?(?:process|job|program|notebook|model|user)\w* (?:\w+ ){0,3}(?:gpu|card)|\bshared gpu\b(?! memory)"
         r"|\ballow_growth\b.{0,40}(?:fix|solve|help|work)",
@@ -178,9 +231,16 @@ HINTS = (
     ),
     Hint(
         r"\bld_library_path\b.{0,200}(?:cuda|cudnn)|\bsystem(?:-wide|'s)? (?:cuda|cudnn)|\b(?:two|several|multiple) "
-        r"(?:\w+ ){0,2}(?:cudnn|cuda) (?:versions|install|copies)|\bmodule load (?:cuda|cudnn)",
+        r"(?:\w+ ){0,2}(?:cudnn|cuda) (?:versions|install|copies)|\bmodule load (?:cuda|cudnn)"
+        r"|\b(?:cudnn|dlls) (?:\w+ ){0,2}(?:copied|replaced)|\b(?:copied|replaced) (?:the )?cudnn",
         "Another installation of CUDA or cuDNN is within the loader's reach.",
         {"library_conflict": WEAK},
+    ),
+    Hint(
+        r"nvidia-cudnn-cu(\d\d)\b.{0,600}nvidia-cudnn-cu(?!\1)\d\d",
+        "pip's cuDNN is installed for two versions of CUDA, and both packages write to the same folder.",
+        {"library_conflict": FAIR - SLIGHT},
+        "Uninstall every `nvidia-cudnn` package, then reinstall the framework, which brings back the one it needs.",
     ),
     Hint(
         r"\bimport(?:ing|ed|s)? (?:\w+ ){0,2}(?:tensorflow|jax|torch|paddle|onnxruntime) (?:first|before|after)\b"
@@ -189,19 +249,35 @@ HINTS = (
         {"library_conflict": FAIR - SLIGHT},
     ),
     Hint(
-        r"\b(?:os\.fork|forked|forking|popen_fork|gunicorn|uwsgi|celery)\b",
+        r"\b(?:os\.fork|forked|forking|popen_fork|gunicorn|uwsgi|celery)\b"
+        r"|\b(?:child|sub)[ -]?process\b.{0,30}\bmultiprocessing\b(?!/)|\bmultiprocessing\.(?:process|pool)\(",
         "The program forks, and CUDA does not work in a child forked after its first use.",
-        {"usage_error": WEAK},
+        {"usage_error": FAIR - SLIGHT},
         "Start CUDA only after the fork, or start the workers with `spawn`.",
     ),
     Hint(
         r"\b(?:empty|zero.sized?|zero.length) (?:batch|tensor|input|sequence)|\bbatch size(?: of| is|=)? ?0\b"
-        r"|\b(?:float64|doubletensor|double precision|uint8|longtensor) input|\binput (?:is|was) (?:float64|a double)",
+        r"|\b(?:float64|doubletensor|double precision|uint8|longtensor) input"
+        r"|\binput (?:is|was) (?:an? )?(?:float64|double|longtensor)",
         "The input is empty, or of a type that the layer may not take.",
-        {"usage_error": WEAK},
+        {"usage_error": WEAK + SLIGHT},
     ),
     Hint(
-        r"\b(?:after|since) (?:\w+ ){0,2}(?:suspend|resum\w+ from|hibernat|driver (?:update|upgrade))",
+        r"\beps(?:ilon)?(?: ?= ?| of | is )(?:1e-0?[6-9]|1e-1\d)\b.{0,60}batch[ _]?norm"
+        r"|batch[ _]?norm.{0,60}\beps(?:ilon)?(?:(?: ?= ?| of | is )(?:1e-0?[6-9]|1e-1\d)\b| below| ?<)",
+        "Older versions of cuDNN refuse a batch norm whose epsilon is below 1e-5.",
+        {"usage_error": SLIGHT + 2},
+        "Use an epsilon of 1e-5 or more.",
+    ),
+    Hint(
+        rf"\b{_PASSES} (?:\w+ )?(?:outside|on the host)\b|\bonly (?:in|inside|under) (?:\w+ )?(?:docker|container|tmux)"
+        r"|\b(?:docker|container) image\b|\bnvidia/cuda:\d",
+        "It runs in a container or a shell with libraries of its own, which may not suit the host's driver.",
+        {"library_conflict": SLIGHT, "driver_mismatch": SLIGHT // 2},
+    ),
+    Hint(
+        r"\b(?:after|since) (?:\w+ ){0,2}(?:suspend|resum\w+ from|hibernat|driver (?:update|upgrade))"
+        r"|\b(?:until|after|since) (?:\w+ ){0,2}(?:updat|upgrad)\w+ (?:of )?(?:the |my )?(?:nvidia )?driver",
         "It began with a suspend or a change of driver.",
         {"driver_mismatch": WEAK},
         "Reboot, or reload the driver with `sudo rmmod nvidia_uvm && sudo modprobe nvidia_uvm`.",

@@ -114,7 +114,8 @@ SIGNATURES = (
     ),
     Signature(
         "bad_index", DECISIVE,
-        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes"),
+        ("t >= 0 && t < n_classes", "cur_target >= 0 && cur_target < n_classes",
+         "the value of label expected >= 0"),
         "a label is outside the range of classes; any cuDNN error after that is only an echo",
     ),
     Signature(
@@ -164,7 +165,8 @@ SIGNATURES = (
         "cuBLAS could not allocate, though the same status also follows an earlier fault",
     ),
     Signature(
-        "size_limit", DECISIVE, ("canuse32bitindexmath", "must fit into 32-bit index math", "than int_max elements"),
+        "size_limit", DECISIVE, ("canuse32bitindexmath", "must fit into 32-bit index math", "than int_max elements",
+                                 "checked narrowing failed"),
         "this kernel cannot index a tensor of 2^31 elements or more",
         "Use a smaller batch, or cut the input into tiles, so that every tensor stays below 2^31 elements.",
     ),
@@ -189,7 +191,9 @@ SIGNATURES = (
         "this cuDNN does not support the GPU, or not for this type of data",
     ),
     Signature(
-        "arch_mismatch", STRONG, ("only supported on a100+", "requires .target sm_80"),
+        "arch_mismatch", STRONG,
+        ("only supported on a100+", "requires .target sm_80", "device does not support bfloat16",
+         "bfloat16 is only supported on gpus"),
         "bfloat16 needs a newer GPU than this one",
         "Use float16 or float32, or an RTX 30, A100 or newer GPU.",
     ),
@@ -263,7 +267,7 @@ SIGNATURES = (
     Signature(
         "library_missing", STRONG,
         ("cudnn_status_sublibrary_loading_failed", "cudnn_status_not_supported_sublibrary_unavailable",
-         "runtime_prerequisite_missing", "dnn library is not found",
+         "runtime_prerequisite_missing", "dnn library is not found", "unable to load cudnn dso",
          "cannot dlopen some gpu libraries"),
         "cuDNN, a part of it or a library that it needs was not loaded",
     ),
