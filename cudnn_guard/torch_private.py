@@ -366,6 +366,14 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
     def pop(self) -> None:
         _pop_mode(None)
 
+    @contextlib.contextmanager
+    def pushed(self) -> Iterator[None]:
+        self.push()
+        try:
+            yield
+        finally:
+            self.pop()
+
 
 @contextlib.contextmanager
 def modes_lifted(tag: str) -> Iterator[None]:

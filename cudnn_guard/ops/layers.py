@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.facts import Operation
+from cudnn_guard.ops import unrolled
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Convolution(Op):
@@ -21,12 +21,10 @@ class Convolution(Op):
         return 0 if unbatched else super().length(call)
 
     def substitute(self, call: Call) -> Any:
-        result, given = call(), call["input"]
-        layout = _CHANNELS_LAST.get(given.dim())
-        if self.phase == "backward" or not given.is_cuda or layout is None or given.is_contiguous():
-            return result
-        # As cuDNN would, or every layer after this one would convert back and forth.
-        return result.contiguous(memory_format=layout) if given.is_contiguous(memory_format=layout) else result
+        if not call["input"].is_cuda or self.length(call) < unrolled.MIN_BATCH or not torch_private.CAN_PUSH_MODES:
+            return call()
+        with unrolled.Unrolling().pushed():
+            return call()
 
 
 class Norm(Op):

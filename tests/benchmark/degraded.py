@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import os
+import tempfile
 from functools import partial
 
 import torch
@@ -13,7 +15,7 @@ from cudnn_guard.recovery import flags
 from cudnn_guard.testing import inject
 from tests.benchmark import workloads
 from tests.benchmark.timing import Variant, compare, seconds
-from tests.gpu.faults import cap_memory
+from tests.gpu.faults import cap_memory, errata
 
 
 def one_layer(budget):
@@ -27,6 +29,16 @@ def one_layer(budget):
         healthy.step()
         result["cudnn_off"] = seconds(healthy.step, 2) * 1e3 / result["healthy_ms"]
     yield "ResNet-50, batch 128, one 3x3 layer without cuDNN", result
+
+
+def every_layer(budget):
+    """A real fault in every convolution, forward and backward."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(errata(folder, "ConvFwd", "ConvBwdFilter"))
+        work = workloads.resnet(128)
+        off = Variant(work.step, flags.cudnn_off)
+        result = compare({"decorator": Variant(cudnn_guard(work.step)), "cudnn_off": off}, budget, count=1, warm_up=2)
+    yield "ResNet-50, batch 128, no engine for any convolution", result
 
 
 def long_sequences(budget):

@@ -170,7 +170,7 @@ def one_fault(name, tools):
                 row[tool] = (once if once > 0.2 else seconds(step, 5)) * 1e3
             except ImportError:
                 row[tool] = "not installed"
-            except (RuntimeError, MemoryError):
+            except Exception:
                 row[tool] = "fails"
         cap_memory()
         with flags.layers_off, sdpa_kernel(SDPBackend.MATH):

@@ -11,6 +11,7 @@ SECTIONS = {
     "compiled": healthy.gpu_bound_compiled,
     "rescue": healthy.rescue,
     "one-layer": degraded.one_layer,
+    "every-layer": degraded.every_layer,
     "long-sequences": degraded.long_sequences,
     "size-limits": degraded.size_limits,
     "slices": degraded.slices,

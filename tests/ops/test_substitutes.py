@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnn_guard.ops import catalogue, rnn
+from cudnn_guard.ops import catalogue, rnn, unrolled
 from cudnn_guard.ops.call import Call
 from cudnn_guard.recovery import trees
+from cudnn_guard.testing import inject
 from cudnn_guard.torch_private import CUDNN_ATTENTION, CUDNN_RNN, aten
 
 
@@ -68,3 +69,27 @@ def test_attention(options):
     grad = torch.randn_like(output)
     found = without_cudnn(f"{CUDNN_ATTENTION}_backward", grad_out=grad, **inputs, **options)
     torch.testing.assert_close(found, torch.autograd.grad(expected, [query, key, value], grad))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 1, "bias": False},
+        {"kernel_size": 3, "padding": 1},
+        {"kernel_size": (3, 2), "stride": (2, 3), "padding": (2, 0), "dilation": (2, 1)},
+        {"kernel_size": 3, "padding": "same", "dilation": 2},
+    ],
+)
+def test_a_convolution_as_matrix_products(layout, options, monkeypatch):
+    monkeypatch.setattr(unrolled, "_MAX_PATCH_BYTES", 20_000)
+    conv, x = nn.Conv2d(3, 4, **options), torch.randn(7, 3, 9, 8).contiguous(memory_format=layout).requires_grad_()
+
+    def run():
+        output = conv(x).relu_()
+        return output, output.stride(), torch.autograd.grad(output.sin().sum(), [x, *conv.parameters()])
+
+    expected = run()
+    with inject("size_limit") as real_kernel, unrolled.Unrolling().pushed():
+        torch.testing.assert_close(run(), expected, rtol=1e-4, atol=1e-4)
+    assert not real_kernel.fired
