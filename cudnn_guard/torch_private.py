@@ -50,6 +50,7 @@ MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_r
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
 Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
+LoaderIterator: type = _find("utils.data.dataloader._BaseDataLoaderIter", "noticing a step's own loader", slice)
 _foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
 
 
@@ -71,8 +72,9 @@ def parameters_in(attributes: Any) -> Any:
     return attributes.get("_parameters", ()) if isinstance(attributes, dict) else ()
 
 
-def forward_hooks(module: Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def hooks(module: Module, backward_too: bool = True) -> list[Callable[..., Any]]:
+    tables = (module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks)
+    return [hook for table in tables[: 4 if backward_too else 2] for hook in table.values()]
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
@@ -401,6 +403,12 @@ def op_name(op: AtenOp) -> str:
 @cache
 def argument_names(op: AtenOp) -> tuple[str, ...]:
     return tuple(argument.name for argument in op._schema.arguments)
+
+
+@cache
+def written_arguments(op: AtenOp) -> tuple[str, ...]:
+    arguments = getattr(getattr(op, "_schema", None), "arguments", ())
+    return tuple(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write)
 
 
 def aten(name: str) -> AtenOp | None:

@@ -70,7 +70,7 @@ def test_modules():
     assert isinstance(norm, private.BatchNorm) and isinstance(nn.InstanceNorm1d(2), private.Norm)
     assert list(private.own_parameters(norm)) == list(private.parameters_in(vars(norm))) == ["weight", "bias"]
     assert list(private.own_buffers(norm)) == ["running_mean", "running_var", "num_batches_tracked"]
-    assert private.forward_hooks(norm) == [print]
+    assert private.hooks(norm) == [print]
     assert private.is_bare(nn.ReLU()) and not private.is_bare(norm)
     assert private.is_replica(norm._replicate_for_data_parallel()) and not private.is_replica(norm)
     assert {"_flat_weights", "_flat_weight_refs"} <= vars(nn.LSTM(1, 1)).keys()
@@ -179,6 +179,8 @@ def test_the_operations_are_there_and_name_their_arguments_as_expected():
     tables = (catalogue.CONVOLUTION_KERNELS, catalogue.CUDNN_ATTENTION_KERNELS, catalogue.CPU_ATTENTION_KERNELS)
     for name, op in (item for table in (*tables, catalogue._SHIELDED) for item in table.items()):
         assert {op.input, op.gradient or op.input} <= set(private.argument_names(private.aten(name))), name
+    assert private.written_arguments(private.aten("relu_")) == ("self",)
+    assert isinstance(iter(torch.utils.data.DataLoader([1])), private.LoaderIterator)
     assert all(hasattr(module, name) for module, name, _, _ in catalogue.FUNCTIONS)
 
 

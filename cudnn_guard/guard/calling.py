@@ -37,7 +37,7 @@ class Guard:
             return function(*args, **kwargs)
         if self._is_forward and isinstance(instance, Module) and position.on_module is watching.on_module:
             function = partial(_as_model, instance, function)
-        with _Entry(self, (args, kwargs)) as step:
+        with _Entry(self, function, instance, (args, kwargs)) as step:
             if step is None:
                 return function(*args, **kwargs)
             pieces = self.recipe and Pieces(step, function)
@@ -63,7 +63,7 @@ class Guard:
     ) -> Any:
         if options.is_off():
             return await function(*args, **kwargs)
-        with _Entry(self, (args, kwargs)) as step:
+        with _Entry(self, function, instance, (args, kwargs)) as step:
             if step is None:
                 return await function(*args, **kwargs)
             try:
@@ -82,18 +82,22 @@ class Guard:
 class _Entry:
     """Enters the guard, and starts a step unless the call cannot be made again anyway."""
 
-    __slots__ = ("_arguments", "_guard", "_scope")
+    __slots__ = ("_call", "_guard", "_scope")
 
-    def __init__(self, guard: Guard, arguments: Arguments) -> None:
-        self._guard, self._arguments = guard, arguments
+    def __init__(self, guard: Guard, function: object, instance: object, arguments: Arguments) -> None:
+        self._guard, self._call = guard, (function, instance, arguments)
 
     def __enter__(self) -> Step | None:
         guard = self._guard
         self._scope = installation.enter(guard.settings, guard, decorated=True)
         if position.in_model or torch_private.in_backward():  # the model around this call is the one to run again
             return None
-        arguments = (self._scope, self._arguments, guard.habits, guard.state, guard.recipe)
-        return announcement.contained("preparing to roll back a call", Step, *arguments)
+        arguments = (self._scope, *self._call, guard.habits, guard.state, guard.recipe)
+        try:
+            return announcement.contained("preparing to roll back a call", Step, *arguments)
+        except BaseException as error:  # such as Ctrl-C
+            self.__exit__(None, error, None)
+            raise
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> None:
         scope = self._scope

@@ -47,8 +47,6 @@ def on_module(
         _block_steps(current, "the guard could not watch one of its models")
         with inside_model(quiet=False):
             return run(*args, **kwargs)
-    for step in current.steps:
-        step.see_model(call)
     position.on_module, position.in_model, position.quiet = None, call, call.proven
     try:
         if torch_private.saves_are_hooked():  # the recomputation would not be the same, nor the count of saved tensors
@@ -59,8 +57,7 @@ def on_module(
         if current.pending and not any(step.obstacle is None for step in current.steps):
             fault.settle(current)
     if call.conditions is not None:
-        call.finish()
-        awaiting.await_backward(call, output, current.calls)
+        announcement.contained("watching a model's output", _await_backward, call, output, current)
     return output
 
 
@@ -75,11 +72,29 @@ def _begin(
     if current.is_guest and module.training:
         for host in current.hosts():
             _block_steps(host, "a model was called in another thread meanwhile")
+    if len(scope.open_scopes) > 1 and module.training:
+        _block_other_steps(current, module)
+    current.settled = 0
     call = ModelCall(module, run, eager or partial(torch_private.call_eagerly, module), arguments)
     call.ddp = position.ddp
     call.proven = call.conditions is None or (not current.careful and trust.is_proven(call))
     current.model = call.inventory.modules[0]
+    for step in current.steps:
+        step.see_model(call)
     return call
+
+
+def _block_other_steps(current: Scope, module: Module) -> None:
+    """Rolling such a step back would undo what this call does to the model."""
+    for other in list(scope.open_scopes):
+        for step in other.steps:
+            if step not in current.steps and id(module) in step.journal.snapshots:
+                step.journal.block("its model was called in another thread or task meanwhile")
+
+
+def _await_backward(call: ModelCall, output: Any, current: Scope) -> None:
+    call.finish()
+    awaiting.await_backward(call, output, current.calls)
 
 
 def _plainly(call: ModelCall, current: Scope) -> Any:
@@ -148,12 +163,15 @@ def wrap_engine(engine: Callable[..., Any], patch: Patch) -> Callable[..., Any]:
                 _taint(current, "the model's forward runs a backward pass of its own")
             with current.running_backward():
                 return engine(roots, *args, **options)
+        for host in current.hosts() if current.is_guest else ():
+            _block_steps(host, "a backward pass ran in another thread meanwhile")
         backward = announcement.contained("watching a backward pass", Backward, engine, request, current)
         if backward is None:
             _block_steps(current, "the guard could not watch its backward pass")
             return engine(roots, *args, **options)
         return backward.run()
 
+    torch_private.hide_from_dynamo(run_backward.__code__, callees_too=True)
     return run_backward
 
 

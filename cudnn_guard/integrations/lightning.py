@@ -66,14 +66,16 @@ class GuardCallback(Callback):
 
     def _guarded(self, function: Callable[..., Any], module: LightningModule) -> Callable[..., Any]:
         @cudnn_guard(**self._options.for_steps)
-        def attempt(counting: Callable[[], Any], watched: object, *args: Any, **kwargs: Any) -> Any:
+        def attempt(
+            counting: Callable[[], Any], module: LightningModule, watched: object, *args: Any, **kwargs: Any
+        ) -> Any:
             with counting():
                 return function(*args, **kwargs)
 
         @wraps(function)
         def step(*args: Any, watched: object = None, **kwargs: Any) -> Any:
             """`watched` is the batch, where it is not among the arguments: the guard must see it change."""
-            return attempt(_Logs(module).counting, watched, *args, **kwargs)
+            return attempt(_Logs(module).counting, module, watched, *args, **kwargs)
 
         return step
 

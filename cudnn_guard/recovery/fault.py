@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import traceback
 import weakref
@@ -18,6 +19,8 @@ from cudnn_guard.diagnosis.facts import Environment, Operation
 from cudnn_guard.environment import health
 from cudnn_guard.recovery import announcement, finite, trees
 from cudnn_guard.recovery.scope import Scope, position
+
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Refusal(BaseException):
@@ -49,6 +52,7 @@ class Fault:
             for frame, _ in traceback.walk_tb(error.__traceback__)
             for path in torch_private.COMPILED_CODE_PATHS
         )
+        self.attempted: announcement.Outcome | None = None  # by the attempt that is running
         self.cure: announcement.Outcome | None = None  # by an inner place, during an attempt
         self.health: health.Health | None = None
         self.hopeless = False
@@ -184,10 +188,13 @@ def drop_tensors(error: BaseException | None) -> None:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         for frame, _ in traceback.walk_tb(error.__traceback__):
+            if frame.f_code.co_flags & _RESUMABLE:  # clearing would close it
+                continue
             with contextlib.suppress(RuntimeError):  # still running
                 frame.clear()
                 frame.f_locals  # noqa: B018 - before Python 3.13 this is a copy, which reading empties
         error = error.__cause__ or error.__context__
+        error = error if error is not None and recognise(error) else None  # an earlier one is the user's
 
 
 def _modules_in(frames: list[FrameType]) -> Iterator[Module]:

@@ -27,17 +27,16 @@ Variable = tuple[dict[str, Any], str] | CellType  # an attribute or a global; or
 class Inventory:
     """Holds weak references only, since a model that the user drops must go."""
 
-    def __init__(self, model: Module) -> None:
-        modules = list(model.modules())
+    def __init__(self, modules: list[Module]) -> None:
         self.modules = _refs(modules)
         self.modal = _refs(m for m in modules if type(m) not in _SAME_IN_BOTH_MODES)
         self.weighted = _refs(m for m in modules if torch_private.own_parameters(m))
         self.norms = _refs(m for m in modules if _is_plain_norm(m) and m.running_mean is not None)
         self.buffered = _refs(m for m in modules if not _is_plain_norm(m) and torch_private.own_buffers(m))
-        self.hooked = _refs(m for m in modules if torch_private.forward_hooks(m))
+        self.hooked = _refs(m for m in modules if torch_private.hooks(m))
         # A module of torch's own keeps nothing between calls, unless a hook makes it.
         self.stateful = [
-            (weakref.ref(m), _state_names(m)) for m in modules if not is_builtin(m) or torch_private.forward_hooks(m)
+            (weakref.ref(m), _state_names(m)) for m in modules if not is_builtin(m) or torch_private.hooks(m)
         ]
         forwards = dict.fromkeys(vars(type(m)).get("forward") for m in modules if not is_builtin(m))
         self.variables = [found for forward in forwards if forward for found in _function_variables(forward)]
@@ -56,10 +55,10 @@ class Inventory:
     def modes(self) -> list[bool]:
         return [module.training for module in alive(self.modal)]
 
-    def hook_variables(self) -> Iterator[Variable]:
+    def hook_variables(self, backward_too: bool = False) -> Iterator[Variable]:
         """The places outside the model where its hooks may leave tensors."""
         for module in alive(self.hooked):
-            for hook in torch_private.forward_hooks(module):
+            for hook in torch_private.hooks(module, backward_too):
                 yield from _hook_variables(hook)
 
 
@@ -70,10 +69,15 @@ def inventory_of(model: Module, fresh: bool = False) -> Inventory:
     """A model seldom changes, and a snapshot checks at a fault that it was taken with a true inventory."""
     known = _inventories.get(model)
     uses = 1 if known is None else known.uses + 1
-    if known is None or fresh or not uses & (uses - 1) or not uses % _REFRESH_EVERY:
-        known = _inventories.put(model, Inventory(model))
+    if known is None or fresh or is_due(uses):
+        known = _inventories.put(model, Inventory(list(model.modules())))
     known.uses = uses
     return known
+
+
+def is_due(uses: int) -> bool:
+    """Often at first, and then seldom."""
+    return not uses & (uses - 1) or not uses % _REFRESH_EVERY
 
 
 def alive(refs: list[weakref.ref[Module]]) -> list[Module]:
@@ -103,7 +107,7 @@ def _is_plain_norm(module: Module) -> bool:
 
 def _state_names(module: Module) -> tuple[str, ...]:
     internal = torch_private.MODULE_INTERNALS
-    return tuple(k for k, v in vars(module).items() if isinstance(v, (list, dict, Tensor)) and k not in internal)
+    return tuple(k for k, v in vars(module).items() if isinstance(v, _MAY_COLLECT) and k not in internal)
 
 
 def _is_sharded(module: Module) -> bool:

@@ -50,7 +50,7 @@ class Attempt(Generic[T]):
         self._outer = scope.retrying
 
     def __enter__(self) -> None:
-        self._fault.cure, self._fault.stuck = None, False
+        self._fault.cure, self._fault.stuck, self._fault.attempted = None, False, self._remedy.outcome
         self._scope.retrying = self._fault
 
     def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> bool:

@@ -76,6 +76,7 @@ class ModelCall:
     conditions: Conditions | None = None  # taken if a graph is recorded
     alone = True  # whether it issued no collective; known once it has returned
     snapshot: Snapshot | None = None
+    sample: trees.Sample | None = None  # of its output
 
     def __init__(
         self, module: Module, run: Callable[..., Any], eager: Callable[..., Any], arguments: Arguments

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import pickle
 import random
 import sys
 from dataclasses import dataclass
@@ -29,9 +30,11 @@ class RandomState:
         numpy = sys.modules.get("numpy.random")
         return cls(torch.get_rng_state(), cuda, random.getstate(), numpy and _numpy_state(numpy))
 
-    def torch_equals(self, other: RandomState) -> bool:
-        pairs = zip((self.cpu, *self.cuda.values()), (other.cpu, *other.cuda.values()), strict=False)
-        return all(torch.equal(first, second) for first, second in pairs)
+    def is_current(self) -> bool:
+        now = RandomState.capture()
+        pairs = zip((self.cpu, *self.cuda.values()), (now.cpu, *now.cuda.values()), strict=False)
+        same = self.python == now.python and pickle.dumps(self.numpy) == pickle.dumps(now.numpy)
+        return same and all(torch.equal(then, later) for then, later in pairs)
 
     def restore(self) -> None:
         torch.set_rng_state(self.cpu)

@@ -23,7 +23,7 @@ _ABSENT: Any = object()
 
 
 class Snapshot:
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, inventory: Inventory, backward_too: bool = False) -> None:
         self.inventory = inventory
         self._copies: list[Copies] = []
         self._watched: list[tuple[Tensor, int]] = []
@@ -42,12 +42,13 @@ class Snapshot:
                 self._tables.append((attributes, attributes.copy()))
                 for name in names:
                     self._keep(attributes.get(name))
-        for variable in (*inventory.variables, *inventory.hook_variables()):
+        for variable in (*inventory.variables, *inventory.hook_variables(backward_too)):
             self._variables.append((variable, value := read(variable)))
             if not isinstance(value, Tensor):
                 self._keep(value)
         if self._small:
             self._copies += copies_of(self._small)
+        self._before_statistics = len(self._copies)
         if norms := [torch_private.own_buffers(norm) for norm in alive(inventory.norms) if norm.training]:
             self._copy_norms(norms)
 
@@ -71,19 +72,25 @@ class Snapshot:
         """The buffers and the tensor attributes that `restore` writes to, but for the statistics of norm layers."""
         return self._small
 
+    def agrees_with(self, other: Snapshot, statistics_too: bool = True) -> bool:
+        """Whether the copied tensors had the same values both times."""
+        count = None if statistics_too else self._before_statistics
+        pairs = zip(self._copies[:count], other._copies, strict=False)
+        return all(trees.close(mine.flat, theirs.flat, 0.0) for mine, theirs in pairs)
+
     def replaced(self) -> dict[str, list[Tensor]]:
         """The tensors that were put into attributes, lists and variables since, by the name of the place."""
         found: dict[str, list[Tensor]] = {}
         for table, saved in self._tables:
             for name, old, new in _differences(table, saved):
-                if _is_state(name, old, new) and (kept := trees.tensors(new)) and not _is_derived_weight(table, name):
+                if _is_state(name, old, new) and (kept := _as_tensors(new)) and not _is_derived_weight(table, name):
                     found.setdefault(f"`{name}`", []).extend(kept)
         for items, start, tail in self._lists:
             if _list_changed(items, start, tail):
                 known = set(map(id, tail))
-                found.setdefault("a list", []).extend(trees.tensors([i for i in items[start:] if id(i) not in known]))
+                found.setdefault("a list", []).extend(_as_tensors([i for i in items[start:] if id(i) not in known]))
         for variable, _ in self._rebound():
-            found.setdefault("a hook's variable", []).extend(trees.tensors(read(variable)))
+            found.setdefault("a hook's variable", []).extend(_as_tensors(read(variable)))
         return found
 
     def counters_changed(self) -> list[str]:
@@ -95,11 +102,13 @@ class Snapshot:
             note = f"The failed attempt has changed {', '.join(names[:5])} on the model, which is not taken back."
             fault.notes += [] if note in fault.notes else [note]
 
-    def why_incomplete(self, model: Module) -> str | None:
+    def why_incomplete(self, model: Module | None) -> str | None:
         """What `restore` could not undo."""
         if any(trees.version(tensor) != version for tensor, version in self._watched):
             return "the failed attempt has changed a buffer of more than 1 MiB, of which the guard keeps no copy"
-        now = Inventory(model)
+        if model is None:
+            return None
+        now = Inventory(list(model.modules()))
         covered = {id(table) for table, _ in self._tables} | {id(items) for items, _, _ in self._lists}
         covered |= {id(torch_private.own_buffers(norm)) for norm in alive(self.inventory.norms)}
         tables = [torch_private.own_buffers(module) for module in alive([*now.norms, *now.buffered])]
@@ -146,8 +155,16 @@ def _differences(table: Any, saved: dict[str, Any]) -> list[tuple[str, Any, Any]
     return [(name, old, new) for name, old, new in triples if old is not new]
 
 
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) or (type(leaf).__name__ == "ndarray" and leaf.dtype.kind in "bif")
+
+
 def _held(*values: Any) -> bool:
-    return any(value is not _ABSENT and trees.tensors(value) for value in values)
+    return any(map(_is_array, trees.leaves(values)))
+
+
+def _as_tensors(value: Any) -> list[Tensor]:
+    return [v if isinstance(v, Tensor) else torch.tensor(v.copy()) for v in trees.leaves(value) if _is_array(v)]
 
 
 def _is_state(name: str, old: Any, new: Any) -> bool:

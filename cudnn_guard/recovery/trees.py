@@ -20,6 +20,7 @@ from cudnn_guard import torch_private
 SCALARS = (bool, int, float, complex, str, bytes, type(None))
 MAX_DEPTH = 8
 MAX_LEAVES = 4096  # an argument may be a whole application
+_SAMPLE = 2**18  # elements
 _NEVER_DATA = (*SCALARS, Tensor, enum.Enum, ModuleType, torch.optim.Optimizer, DataLoader, Dataset, Iterator)
 
 
@@ -118,6 +119,36 @@ def version(tensor: Tensor) -> int:
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def rounding(tensors: list[Tensor]) -> float:
+    """The tolerance for results of other kernels, such as those for another batch size."""
+    halves = any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
+    if halves or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
+        return 0.1
+    return 0.02 if any(tensor.is_cuda for tensor in tensors) else 0.001  # TF32
+
+
+class Sample:
+    """A little of an output, to tell whether a recomputation gave the same."""
+
+    __slots__ = ("_taken_at", "_values")
+
+    def __init__(self, tensor: Tensor) -> None:
+        with torch_private.unobserved():
+            self._values = _corner(tensor).clone() if tensor.numel() > _SAMPLE else tensor.detach()
+        self._taken_at = version(self._values)
+
+    def matches(self, tensor: Tensor) -> bool:
+        now = _corner(tensor) if tensor.numel() > _SAMPLE else tensor
+        return version(self._values) != self._taken_at or close(self._values, now, rounding([tensor]))
+
+
+def _corner(tensor: Tensor) -> Tensor:
+    corner = tensor.detach()
+    while corner.numel() > _SAMPLE:
+        corner = corner[0] if corner[0].numel() >= _SAMPLE else corner[: _SAMPLE // corner[0].numel()]
+    return corner
 
 
 class Marks:

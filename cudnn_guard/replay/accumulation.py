@@ -58,8 +58,11 @@ class Accumulation:
         random, weights = RandomState.capture(), [float(weight) for _, _, weight in self._pieces]
         try:
             results = [self._run_piece(function, piece, sum(weights)) for piece in self._pieces]
-            if not random.torch_equals(RandomState.capture()):
+            if not random.is_current():
                 self._add_caveat(CHANCE)
+            for _, then in self._calls.values() if self._first else ():
+                if not then.agrees_with(Snapshot(then.inventory), statistics_too=False):
+                    self._add_caveat("The model's buffers advance once for each piece, not once for the batch.")
             merge = self._recipe.merge
             result = merge(results, weights) if merge else batches.merge_rows(results, weights, self._recipe.accumulate)
         except BaseException:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
@@ -46,6 +47,8 @@ def await_backward(call: ModelCall, output: Any, awaiting: Awaiting) -> None:
         call.obstacle = "the model has too many outputs, or puts gradient hooks on them"
         outputs = outputs[:1]
     ticket = Ticket(len(outputs))
+    if outputs and type(outputs[0]) is Tensor and outputs[0].layout == torch.strided and not outputs[0].is_nested:
+        call.sample = trees.Sample(outputs[0])
     for index, tensor in enumerate(outputs):
         node: Any = tensor.grad_fn
         if node is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -147,7 +148,9 @@ class Backward:
         for call in calls:
             strangers = (ref() for ref in trust.trust_in(call).strangers)
             found += [t for t in (*call.inputs(), *strangers) if t is not None and t.requires_grad and t.is_leaf]
-        if self._unproven or not calls:  # reading the whole graph costs too much to do at every step
+        if (
+            self._unproven or not calls or any(step.habits.goes_on and not step.obstacle for step in self._scope.steps)
+        ):  # reading the whole graph costs too much to do at every step
             known = set(map(id, found))
             others = [leaf for key, leaf in self.graph.leaves.items() if key not in known]
             for _, call in self._unproven if others else ():
@@ -175,5 +178,8 @@ def scaled_loss(request: Request) -> bool:
     root = request.roots[0] if request.roots else None
     factor = torch_private.multiplier(root.grad_fn) if isinstance(root, Tensor) else None
     return (
-        factor is not None and not factor.dim() and (scale := float(factor)) > 1 and not int(scale) & (int(scale) - 1)
+        factor is not None
+        and not factor.dim()
+        and 1 < (scale := float(factor)) < math.inf
+        and not int(scale) & (int(scale) - 1)
     )

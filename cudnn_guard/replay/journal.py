@@ -15,6 +15,7 @@ from torch.nn import Module
 from cudnn_guard import torch_private
 from cudnn_guard.recovery import finite, ranks, trees
 from cudnn_guard.recovery.fault import Refusal, Spoilt
+from cudnn_guard.recovery.inventory import Inventory, alive
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.snapshot import Snapshot
@@ -38,6 +39,7 @@ class Sighting:
 
     module: Module
     signature: Signature
+    texts: list[str]
     inputs: list[tuple[Callable[[], Tensor | None], int] | None]
 
 
@@ -52,7 +54,9 @@ class Journal:
     _hidden_leaves = False
     _reducing = False
 
-    def __init__(self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool) -> None:
+    def __init__(
+        self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool, bystanders: Inventory | None
+    ) -> None:
         """`goes_on`: the function may do more after a backward pass, so it pays to note the weights then."""
         self._arguments, self._goes_on = arguments, goes_on
         self.went_on = False
@@ -64,6 +68,8 @@ class Journal:
         self.snapshots: dict[int, tuple[Module, Snapshot]] = {}
         self.gradients = GradientLog()
         self._leaves: list[Tensor] = []
+        self._bystanders = Snapshot(bystanders) if bystanders and not bystanders.lazy else None
+        self._versions = [(weight, trees.version(weight)) for weight in self._other_weights()]
         if not (torch_private.CAN_INTERCEPT_MODULES and torch_private.SEES_OPTIMIZERS):
             self.obstacle = "this torch does not let the guard watch its models and optimizers"
 
@@ -92,7 +98,7 @@ class Journal:
         args, kwargs = call.arguments
         direct = set(map(id, (*args, *kwargs.values())))  # and not, say, a cache that the call is about to replace
         inputs = [self._keep(tensor, id(tensor) in direct) for tensor in call.inputs()]
-        self.sightings.append(Sighting(call.module, call.signature, inputs))
+        self.sightings.append(Sighting(call.module, call.signature, _texts(call), inputs))
         self.snapshots.setdefault(id(call.module), (call.module, call.snapshot))
 
     def enter_ddp(self, ddp: Module) -> bool:
@@ -154,6 +160,10 @@ class Journal:
             self.block(_MAY_HAVE_UPDATED)
         if not self._marks.are_among(trees.argument_tensors(*self._arguments)):
             self.block("it has changed its arguments in place")
+        if any(trees.version(weight) != version for weight, version in self._versions):
+            self.block("it has updated weights")
+        if reason := self._bystanders and self._bystanders.why_incomplete(None):
+            self.block(str(reason))
         for module, snapshot in list(self.snapshots.values()):
             if reason := snapshot.why_incomplete(module):
                 self.block(reason)
@@ -180,6 +190,8 @@ class Journal:
     def restore_state(self) -> None:
         for _, snapshot in reversed(self.snapshots.values()):
             snapshot.restore()
+        if self._bystanders:
+            self._bystanders.restore()
         for each, state in self._states:
             each.load_state_dict(copy.deepcopy(state))
 
@@ -192,25 +204,40 @@ class Journal:
 
     def _all_weights(self) -> Iterator[Tensor]:
         yield from self._leaves
+        yield from self._other_weights()
         yield from (parameter for module in self.models() for parameter in module.parameters())
 
+    def _other_weights(self) -> list[Tensor]:
+        owners = alive(self._bystanders.inventory.weighted) if self._bystanders else ()
+        return [
+            weight for owner in owners for weight in torch_private.own_parameters(owner).values() if weight is not None
+        ]
+
     def _keep(self, tensor: Tensor, direct: bool) -> tuple[Callable[[], Tensor | None], int] | None:
-        if tensor.grad_fn is not None or tensor.layout != torch.strided or tensor.is_nested:
+        if tensor.layout != torch.strided or tensor.is_nested:
             return None
         self._kept_bytes += tensor.nbytes
+        if tensor.requires_grad:  # an activation: the model may change it in place, and a large one must not stay
+            with torch_private.unobserved():
+                values = tensor.detach().clone() if self._kept_bytes <= _MAX_KEPT_BYTES // 16 else None
+            self._kept_bytes -= tensor.nbytes if values is None else 0
+            return None if values is None else ((lambda: values), trees.version(values))
         strongly = (direct and not self.sightings) or self._kept_bytes <= _MAX_KEPT_BYTES
         return (lambda: tensor) if strongly else weakref.ref(tensor), trees.version(tensor)
 
     def _compare(self, expected: Sighting, call: ModelCall) -> None:
         self._check_weights()
+        _, first = self.snapshots.get(id(call.module), (None, None))
+        if not self.sightings and first and call.snapshot and not first.agrees_with(call.snapshot):
+            raise Spoilt("it changes buffers before it calls the model, and has done so twice now")
         inputs = call.inputs()
-        if expected.signature != call.signature:
+        if expected.signature != call.signature or expected.texts != _texts(call):
             raise Spoilt(_OTHER_DATA)
         for kept, tensor in zip(expected.inputs, inputs, strict=True):
             if kept is not None:
                 then = kept[0]()
                 # What another model has computed may come out of other kernels this time.
-                tolerance = 0.05 if self.sightings else 0.0
+                tolerance = 0.05 if self.sightings or tensor.requires_grad else 0.0
                 if (
                     then is None
                     or trees.version(then) != kept[1]
@@ -225,3 +252,8 @@ class Journal:
     def _check_collectives(self) -> None:
         if self.obstacle is None and not ranks.none_since(self._collectives):
             self.block(ranks.OUT_OF_STEP)
+
+
+def _texts(call: ModelCall) -> list[str]:
+    plain = len(call.marks) == len(call.arguments[0]) and not call.arguments[1]
+    return [] if plain else [leaf for leaf in trees.leaves(call.arguments) if isinstance(leaf, str)]

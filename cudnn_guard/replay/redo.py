@@ -73,18 +73,24 @@ class Redo:
             or not cut.loss.leaves.keys() <= self._ledger.finished()
         ):
             raise Refusal("a part of the loss's gradient was lost with the failed pass")
-        for remedy in model.remedies(fault, self._call, scope, partial(self._again, scope), in_backward=True):
+        kept = self._call.snapshot.replaced().values() if self._call.snapshot else ()
+        if any(t.retains_grad or torch_private.has_gradient_hooks(t) for tensors in kept for t in tensors):
+            raise Refusal("a tensor that was kept from inside the model waits for its gradient")
+        for remedy in model.remedies(fault, self._call, scope, partial(self._again, fault, scope), in_backward=True):
             if fault.kind == "memory" and not self._keep_graph:  # the user's `loss` holds the old activations
                 for node in cut.inside.nodes:
                     torch_private.release_saved_tensors(node)
             yield remedy
 
-    def _again(self, scope: Scope, forward: model.Forward) -> None:
+    def _again(self, fault: Fault, scope: Scope, forward: model.Forward) -> None:
         call = self._call
         assert call.conditions is not None
         with scope.running_backward(), call.conditions.revisiting():  # not another backward pass of the user's
             with call.conditions.forward():
                 outputs = trees.tensors(call.again(forward))
+                flagged = fault.attempted is not None and fault.attempted.caveats
+                if call.sample and outputs and not flagged and not call.sample.matches(outputs[0]):
+                    raise Refusal("the model's second forward pass gave another output than the first")
             self._finish(outputs)
 
     def _finish(self, outputs: list[Tensor]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.replay.accumulation import Accumulation, Recipe
 from cudnn_guard.replay.backward import Backward, scaled_loss
 from cudnn_guard.replay.journal import Journal, Stateful
+from cudnn_guard.replay.surroundings import Bystanders, reads_batches
 from cudnn_guard.slicing import search
 from cudnn_guard.slicing.slicer import Slicer
 
@@ -41,6 +42,7 @@ class Habits:
     """What is known of a decorated function from its earlier calls."""
 
     goes_on: bool = True  # it runs a model or a backward pass after its first backward pass
+    bystanders: Bystanders = field(default_factory=Bystanders)
     avoidance: Avoidance | None = None
     diverged: bool = False  # its non-finite values are not cuDNN's; look again once they have been finite
 
@@ -52,10 +54,18 @@ class Step:
     _attempt: ladder.Attempt[Call] | None = None
 
     def __init__(
-        self, scope: Scope, arguments: Arguments, habits: Habits, state: Sequence[Stateful], recipe: Recipe | None
+        self,
+        scope: Scope,
+        function: object,
+        instance: object,
+        arguments: Arguments,
+        habits: Habits,
+        state: Sequence[Stateful],
+        recipe: Recipe | None,
     ) -> None:
         self.scope, self.arguments, self.habits, self.recipe = scope, arguments, habits, recipe
-        self.journal = Journal(arguments, state, habits.goes_on)
+        self._function, self._roots = function, (instance, *arguments[0], *arguments[1].values())
+        self.journal = Journal(arguments, state, habits.goes_on, habits.bystanders.find(function, self._roots))
         self._outer = scope.steps
         if any(outer.is_repeating for outer in self._outer):
             self.journal.block("an outer guarded function is being called again")
@@ -86,6 +96,7 @@ class Step:
     # What the guard sees inside the call
 
     def see_model(self, call: ModelCall) -> None:
+        self.habits.bystanders.note(call.inventory.modules[0])
         (self.accumulation or self.journal).see_model(call)
 
     def see_update(self) -> None:
@@ -164,7 +175,7 @@ class Step:
 
     def _remedies(self, fault: Fault) -> Iterator[Remedy[Call]]:
         journal = self.journal
-        journal.check()
+        self._check()
         models, sightings = journal.models(), list(journal.furthest())
         for _, snapshot in journal.snapshots.values():
             snapshot.note_counters(fault)
@@ -203,12 +214,18 @@ class Step:
             raise Spoilt("it changes its arguments in place, so the failed call may have changed them")
 
     def roll_back(self, fault: Fault | None) -> None:
+        self._check()
         self.journal.roll_back()
         self.is_repeating = True
         for outer in self._outer:
             outer.journal.block("a guarded function inside it has been called again")
         if fault is not None:
             fault.replayed = True
+
+    def _check(self) -> None:
+        if reads_batches(self._function, self._roots):
+            self.journal.block("it takes a batch from an iterator, and a second call would get other inputs")
+        self.journal.check()
 
     def _check_finite(self, tensors: list[Any], backward: Backward | None) -> None:
         if not self._checks or self.obstacle or health.is_capturing() or self.scope.steps[-1] is not self:
@@ -219,7 +236,7 @@ class Step:
             if backward is not None:
                 self.journal.backward_failed(backward)
             with contextlib.suppress(Refusal):
-                self.journal.check()
+                self._check()
                 raise NonFinite(self)
             self.habits.diverged = True
             announcement.warn_non_finite(str(self.obstacle))

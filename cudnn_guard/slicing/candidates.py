@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cudnn_guard.recovery import trees
 from cudnn_guard.recovery.model_call import Arguments
-from cudnn_guard.slicing.cuts import SAMPLES, Cuts
+from cudnn_guard.slicing.cuts import SAMPLES, Cuts, spans
 
 Path = tuple[Any, ...]
 
@@ -38,15 +38,21 @@ def candidates(arguments: Arguments) -> Iterator[tuple[int, Cuts]]:
                 yield batch, cuts
 
 
-def probe_rows(arguments: Arguments, batch: int) -> list[int]:
-    """Three rows, or two. Of samples that differ in size, the smallest and the largest, since padding shows there."""
-    rows = [0, batch // 2, batch - 1]
-    for _, value in _entries(arguments, (), batch):
-        if not isinstance(value, Tensor) and len(value) == batch:
-            by_size = sorted(range(batch), key=lambda row: sum(t.numel() for t in trees.tensors(value[row])))
-            rows = [by_size[-1], by_size[0], by_size[batch // 2]]
-            break
-    return list(dict.fromkeys([*rows, *range(min(batch, 3))]))[:3]
+def probe_rows(arguments: Arguments, cuts: Cuts, batch: int) -> list[int]:
+    """Three rows, or two: the largest and the smallest, since padding and tests on the whole batch show there."""
+    pairs = list(zip(trees.tensors(arguments), spans(arguments, cuts), strict=True))
+    sizes = [0.0] * batch
+    for tensor, span in pairs:
+        if span.row is not None:
+            sizes[span.row] += tensor.numel()
+    # Lengths and masks say the most, and are the smallest.
+    by_row = [t.detach().movedim(span.dim, 0) for t, span in pairs if span.dim is not None and t.numel()]
+    for tensor in sorted(by_row, key=Tensor.numel):
+        if min(sizes) == max(sizes) and not tensor.is_complex():
+            amounts = tensor if tensor.is_floating_point() or tensor.dim() == 1 else tensor != 0  # 0 is padding
+            sizes = amounts[..., None].sum(list(range(1, tensor.dim() + 1)), dtype=torch.float32).tolist()
+    order = sorted(range(batch), key=sizes.__getitem__)
+    return list(dict.fromkeys([order[-1], order[0], order[batch // 2], *range(min(batch, 3))]))[:3]
 
 
 def _entries(value: Any, path: Path, samples: int | None) -> Iterator[tuple[Path, Any]]:

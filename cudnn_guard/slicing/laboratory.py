@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import Module, Parameter
 
 from cudnn_guard import torch_private
-from cudnn_guard.recovery import ranks
+from cudnn_guard.recovery import ranks, trees
 from cudnn_guard.recovery.fault import Refusal
 from cudnn_guard.torch_private import AtenOp
 
@@ -23,6 +23,10 @@ _REJECT_NAN = ("binary_cross_entropy", "multinomial", *_MASKS, *torch_private.AS
 _OPEN_GATE = 0.125
 
 
+class Unsliceable(Exception):
+    """No guess at the batch dimension can help. The module runs whole, and its children get their turn."""
+
+
 class Laboratory(torch_private.DispatchMode):
     """A wrong guess at the batch dimension must end in an exception, not in an assertion that kills the context."""
 
@@ -30,11 +34,23 @@ class Laboratory(torch_private.DispatchMode):
         super().__init__()
         self.saw_chance = False
         self.poisoned = False  # the inputs hold NaNs
+        self.writable: set[int] = set()  # the storages that are new, or that will be restored
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if written := torch_private.written_arguments(op):
+            named = {**dict(zip(torch_private.argument_names(op), args, strict=False)), **kwargs}
+            if not storages([named.get(name) for name in written]) <= self.writable:
+                raise Unsliceable("it writes to a tensor that outlives the call")
+        result = self._run(op, args, kwargs)
+        self.writable |= storages(result) - (set() if "lift" in str(op) else storages((args, kwargs)))
+        return result
+
+    def _run(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         namespace, _, name = torch_private.op_name(op).partition("::")
         if "c10d" in namespace and ranks.has_peers():
             raise Refusal("the model's forward holds collectives, so it cannot run in slices on one rank alone")
+        if kwargs.get("generator") is not None or (name == "embedding" and args[3:4] == (True,)):
+            raise Unsliceable("it has a random generator of its own, or scales gradients by frequency")
         if self.poisoned and name in _REJECT_NAN:
             raise ValueError(f"{name} does not take NaN")
         for index, size in _lookups(name, args):
@@ -68,6 +84,11 @@ def prepared(module: Module) -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         stack.enter_context(torch_private.eager_stance())
         yield
+
+
+def storages(value: Any) -> set[int]:
+    tensors = (t for t in trees.tensors(value) if type(t) in (Tensor, Parameter) and t.layout == torch.strided)
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
 
 
 def training_norms(module: Module) -> list[Module]:

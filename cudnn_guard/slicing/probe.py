@@ -18,7 +18,8 @@ from cudnn_guard.recovery.model_call import Arguments
 from cudnn_guard.recovery.scope import Scope, inside_model
 from cudnn_guard.slicing import candidates, cuts, laboratory
 from cudnn_guard.slicing.cuts import SAME, SAMPLES, Cuts
-from cudnn_guard.slicing.trial import Result, Trials, Unsliceable
+from cudnn_guard.slicing.laboratory import Unsliceable
+from cudnn_guard.slicing.trial import Result, Trials
 
 BATCH_NORM = "Batch norm normalises each slice by that slice's own statistics. Its running statistics advance once."
 CHANCE = "Dropout and other random layers draw other numbers than they would for the whole batch."
@@ -61,7 +62,7 @@ def probe(module: Module, run: Callable[..., Any], arguments: Arguments, scope: 
 def _search(trials: Trials, arguments: Arguments) -> Layout:
     reason, too_large = None, 0
     for batch, inputs in candidates.candidates(arguments):
-        rows = candidates.probe_rows(arguments, batch)
+        rows = candidates.probe_rows(arguments, inputs, batch)
         # The graph of three rows may be too much already.
         for graph, count in dict.fromkeys((torch.is_grad_enabled() and g, n) for g, n in ((1, 3), (0, 3), (0, 2))):
             try:
@@ -109,11 +110,13 @@ class _Experiment:
         middle = cuts.select(together.output, outputs, range(1, 2), count)
         if not cuts.agree(middle, cuts.select(alone.output, outputs, range(1, 2), count), SAME):
             raise _WrongGuess("a row's output depends on the other rows")
-        rounding = self._rounding(together.output)
+        rounding = trees.rounding(trees.tensors((self.arguments, together.output)))
         if not cuts.agree(cuts.select(together.output, outputs, range(1, count), count), fewer.output, rounding):
             raise _WrongGuess("a row's output depends on the size of the batch or on its place in it")
         if finite.all_finite(middle) and self._catches_nan(rows, outputs):
             raise _WrongGuess("a row's output depends on the other rows")
+        if together.gradients and not self._add_up(together, fewer, self._single(rows[0]), rounding):
+            raise Unsliceable("its backward pass mixes the rows' gradients")
         single = self._single(rows[1])
         layout = Layout(
             self.batch, self.inputs, outputs, 1 if single and cuts.agree(middle, single.output, rounding) else 2
@@ -142,6 +145,13 @@ class _Experiment:
         except Exception:
             return None
 
+    def _add_up(self, together: Result, fewer: Result, first: Result | None, rounding: float) -> bool:
+        if not (together.gradients and fewer.gradients and first and first.gradients):
+            return True
+        sums = (fewer.gradients.get(key, 0) + first.gradients.get(key, 0) for key in together.gradients)
+        errors = [(grad - total).float().norm() for grad, total in zip(together.gradients.values(), sums, strict=True)]
+        return not sum(errors) > rounding * sum(grad.float().norm() for grad in together.gradients.values())
+
     def _catches_nan(self, rows: list[int], outputs: Cuts) -> bool:
         """Mixing that is multiplied by zero today shows in nothing else."""
         arguments = trees.copy_tree(self._select(rows), lambda tensor: tensor.detach().clone())
@@ -160,14 +170,6 @@ class _Experiment:
             return False
         finally:
             self.trials.laboratory.poisoned = False
-
-    def _rounding(self, output: Any) -> float:
-        """Another batch size takes other kernels, which round differently."""
-        tensors = trees.tensors((self.arguments, output))
-        halves = any(tensor.is_floating_point() and tensor.itemsize < 4 for tensor in tensors)
-        if halves or torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"):
-            return 0.1
-        return 0.02 if any(tensor.is_cuda for tensor in tensors) else 0.001  # TF32
 
 
 def _infer(more: Any, fewer: Any, count: int) -> Cuts | None:

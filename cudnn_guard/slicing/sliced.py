@@ -33,6 +33,10 @@ from cudnn_guard.slicing.totals import Totals
 
 Gradients = Sequence[Tensor | None]
 
+_NOT_REPEATED = (
+    "The GPU ran out of memory, so cudnn_guard ran the model in slices, which are computed again in backward. But the "
+    "model now gives another output: a hook or a setting has changed since the forward pass. Use a smaller batch."
+)
 REDRAWN = "For one step, backward used other slices than forward, so its gradient is an approximation."
 
 
@@ -48,6 +52,7 @@ class SlicedCall:
         self._conditions = Conditions(self._inventory)
         self._randoms: dict[int, RandomState] = {}  # by a slice's first row
         self._size = size
+        self._sample: trees.Sample | None = None  # of the first slice; checking it synchronises, so it is seldom taken
 
     def forward(self, arguments: Arguments, rehearse: bool) -> Any:
         """With `rehearse`, the first slice also runs backward, so that a size that will not fit fails here."""
@@ -87,6 +92,7 @@ class SlicedCall:
         outputs = trees.tensors(output)
         leaves = graphs.leaves_of(outputs)
         if rehearse and leaves:
+            self._sample = trees.Sample(outputs[0])
             sizing.rehearse_backward(outputs, list(leaves.values()), self._layout.batch / len(rows), summed=True)
         for tensor in own:
             leaves.pop(id(tensor), None)
@@ -158,6 +164,8 @@ class SlicedCall:
         with self._conditions.forward():
             part, own = self._part(arguments, rows, attached=create_graph)
             outputs = trees.tensors(self._call(part, rows, quiet))
+            if self._sample and rows == self._slices[0] and not self._sample.matches(outputs[0]):
+                raise RuntimeError(_NOT_REPEATED)
         incoming = [(span, grad) for span, grad in zip(self._output_spans, grads, strict=True) if span.is_in(rows)]
         pairs = [
             (output, span.of(grad, rows, self._layout.batch))
@@ -193,3 +201,6 @@ def _alias(tensor: Tensor, attached: bool) -> Tensor:
 
 def _with_count(run: Callable[[reruns.Way, int], Gradients], count: int, way: reruns.Way) -> Gradients:
     return run(way, count)
+
+
+torch_private.hide_from_dynamo(_Node.backward.__code__, callees_too=True)

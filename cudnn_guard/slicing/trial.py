@@ -11,21 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from cudnn_guard import torch_private
 from cudnn_guard.recovery import graphs, trees
 from cudnn_guard.recovery.fault import Refusal
-from cudnn_guard.recovery.inventory import inventory_of
+from cudnn_guard.recovery.inventory import alive, inventory_of
 from cudnn_guard.recovery.model_call import Arguments
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.snapshot import Snapshot
-from cudnn_guard.slicing.laboratory import Laboratory
+from cudnn_guard.slicing.laboratory import Laboratory, Unsliceable, storages
 
 _KEY = "cudnn_guard.probe"
-
-
-class Unsliceable(Exception):
-    """No guess at the batch dimension can help. The module runs whole, and its children get their turn."""
 
 
 class _Witness:
@@ -36,12 +33,13 @@ class _Witness:
 class Result:
     output: Any  # detached
     state: dict[str, Any]  # what the run left in the module, by place
+    gradients: dict[int, Tensor] | None  # by weight, where hooks or custom functions take part in backward
 
 
 class Trials:
     def __init__(self, module: Module, run: Callable[..., Any]) -> None:
         self._module, self._run = module, run
-        self._snapshot = Snapshot(inventory_of(module, fresh=True))
+        self._snapshot = Snapshot(inventory_of(module, fresh=True), backward_too=True)
         self._random = RandomState.capture()
         self.laboratory = Laboratory()
         self.counted = False  # whether a run changed plain attributes
@@ -71,14 +69,16 @@ class Trials:
         given = trees.leaves((args, kwargs))
         marks = trees.Marks([leaf for leaf in given if isinstance(leaf, Tensor)])
         first_node = 0 if isinstance(self._module, torch.nn.DataParallel) else torch_private.next_node_number()
+        statistics = [torch_private.own_buffers(norm) for norm in alive(self._snapshot.inventory.norms)]
+        self.laboratory.writable = storages(given) | storages(self._snapshot.copied()) | storages(statistics)
+        hooks = RemovableHandle.next_id
         with self.laboratory:
             output = self._run(*args, **kwargs)
         now = trees.leaves((args, kwargs))
         same = len(now) == len(given) and all(a is b for a, b in zip(now, given, strict=True))
         if not same or not marks.are_among(trees.tensors((args, kwargs))):
             raise Unsliceable("it changes its inputs in place")
-        state = self._snapshot.replaced()
-        for place, kept in state.items():
+        for place, kept in self._snapshot.replaced().items():
             if any(tensor.requires_grad for tensor in kept):
                 raise Unsliceable(f"it leaves a tensor with a graph in {place}")
         region = graphs.explore(graphs.edges(trees.tensors(output)), set(graphs.edges(trees.tensors((args, kwargs)))))
@@ -88,5 +88,23 @@ class Trials:
             raise Unsliceable("it uses a tensor with a graph that is not among its arguments")
         for node in region.nodes:
             node.metadata[_KEY] = witness  # type: ignore[index]
-        kept_state: dict[str, Any] = {**state, "a buffer": [tensor.clone() for tensor in self._snapshot.copied()]}
-        return Result(trees.map_tensors(Tensor.detach, output), kept_state)
+        custom = hooks != RemovableHandle.next_id or any(map(torch_private.python_backward, region.nodes))
+        gradients = _gradients(output, region.leaves, trees.tensors((args, kwargs))) if custom else None
+        buffers = [tensor.clone() for tensor in self._snapshot.copied()]
+        return Result(
+            trees.map_tensors(Tensor.detach, output), {**self._snapshot.replaced(), "a buffer": buffers}, gradients
+        )
+
+
+def _gradients(output: Any, leaves: dict[int, Tensor], inputs: list[Tensor]) -> dict[int, Tensor] | None:
+    """Those of a loss that is a sum over the output's elements. The inputs' become one number, under the key 0."""
+    roots = [tensor for tensor in trees.tensors(output) if tensor.requires_grad and tensor.dim()]
+    try:
+        with torch_private.gradient_hooks_muted(v for v in leaves.values() if not any(v is t for t in inputs)):
+            seeds = [root.detach().cos() for root in roots]
+            found = torch.autograd.grad(roots, list(leaves.values()), seeds, materialize_grads=True)
+    except RuntimeError:  # which says nothing about the rows
+        return None
+    gradients = {key: grad.to_dense() for key, grad in zip(leaves, found, strict=True)}
+    sums = [gradients.pop(id(tensor)).float().abs().sum() for tensor in inputs if id(tensor) in gradients]
+    return {**gradients, 0: torch.stack(sums).sum()} if sums else gradients

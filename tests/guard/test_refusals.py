@@ -58,13 +58,75 @@ def test_an_update_before_the_forward_is_not_made_twice_silently():
     assert "changes weights" in refused(step, images()[0]).action
 
 
-def test_never_on_a_batch_that_it_fetches():
-    model, wire, batches = plainnet(), Tripwire(), iter([images()[0] for _ in range(5)])
-    assert "other inputs" in refused(lambda: (model(next(batches)), wire())).action
+@pytest.mark.parametrize("learns", [False, True])
+def test_never_on_a_batch_that_it_fetches(learns):
+    model, wire, stem = plainnet(), Tripwire(), torch.ones(1, requires_grad=learns)
+    assert "other inputs" in refused(lambda source: (model(source() * stem), wire()), Batches().__next__).action
+
+
+def test_a_step_that_names_its_loader_loses_no_batch():
+    wire, batches = Tripwire(), iter(torch.utils.data.DataLoader(range(3)))
+    assert not refused(lambda: (next(batches), wire())).replayed
+    assert next(batches) == 1
+
+
+class Batches:
+    def __init__(self):
+        self.generator = torch.Generator()
+
+    def __next__(self):
+        return torch.randn(12, 3, 6, 6, generator=self.generator)
+
+
+def test_a_teacher_does_not_follow_twice():
+    student, teacher, wire = plainnet(), plainnet(), Tripwire()
+
+    def step(x):
+        with torch.no_grad():
+            teacher[0].weight.lerp_(student[0].weight, 0.1)
+        student(x)
+        wire()
+
+    assert not refused(step, images()[0]).replayed
+
+
+@pytest.mark.parametrize("hidden_by", ["self", "compiling"])
+def test_state_that_no_model_call_shows_is_rolled_back(hidden_by):
+    class Learner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(2)
+
+        @cudnn_guard
+        def step(self, x):
+            self.norm.forward(x)
+            wire()
+
+    learner, wire = Learner(), Tripwire(skip=2, times=1)
+    compiled = torch.compile(lambda x: learner.norm(x), backend="eager")
+    step = learner.step if hidden_by == "self" else cudnn_guard(lambda x: (compiled(x), wire()))
+    for _ in range(4):
+        step(torch.randn(3, 2))
+    assert wire.fired and learner.norm.num_batches_tracked == 4
+
+
+def test_a_backward_pass_is_not_finished_from_another_forward():
+    class Scaled(nn.Sequential):
+        scale = 1
+
+        def forward(self, x):
+            return super().forward(x) * self.scale
+
+    model = Scaled(nn.Linear(2, 2), nn.Linear(2, 2))
+    with Tripwire().on(model[0], "backward"), pytest.raises(RuntimeError, match=ENGINE), safe_cudnn() as guard:
+        loss = model(torch.ones(2, 2)).sum()
+        model.scale = 2
+        loss.backward()
+    assert "another output" in guard.incidents[0].action
 
 
 def test_an_exhausted_loader_does_not_replace_the_error():
-    model, wire, batches = plainnet(), Tripwire(), iter([images()[0]])
+    model, wire, batches = plainnet(), Tripwire(), (images()[0] for _ in range(1))
     assert "StopIteration" in refused(lambda: (model(next(batches)), wire())).action
 
 

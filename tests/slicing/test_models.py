@@ -81,6 +81,19 @@ def mixes_tokens_behind_a_gate(m, ids):
     return hidden + m.gate * hidden.mean(0)
 
 
+def normalises_its_gradient(m, a):
+    hidden = m.body(a)
+    hidden.register_hook(lambda grad: grad / grad.norm())
+    return hidden * 2
+
+
+def fills_a_memory_bank(m, a):
+    hidden = m.body(a)
+    BANK[: len(a)] = hidden.detach()
+    return hidden + BANK[-1]
+
+
+BANK = torch.zeros(ROWS, 4)
 WHOLE, PARTS = "the model in", "those parts"
 CASES = {
     "tensor": (lambda m, a: m.body(a), lambda: (x(),), WHOLE),
@@ -121,6 +134,13 @@ CASES = {
     "similarities": (lambda m, a: (h := m.body(a)) @ h.T, lambda: (x(),), PARTS),
     "graph edges": (lambda m, a, e: m.body(a)[e[0]].sum(0), lambda: (x(), torch.randint(ROWS, (2, 30))), PARTS),
     "auxiliary loss": (kept_on_the_module, lambda: (x(),), PARTS),
+    "gradient hook": (normalises_its_gradient, lambda: (x(),), PARTS),
+    "memory bank": (fills_a_memory_bank, lambda: (x(),), PARTS),
+    "trimmed to the longest": (
+        lambda m, ids: m.body(m.embed(ids[:, : (ids > 0).sum(1).max()]).mean(1)),
+        lambda: (torch.tensor([[6, 6, 0]] * 3 + [[1, 1, 1]] + [[5, 5, 0]] * 7),),
+        PARTS,
+    ),
     "buffer": (data_dependent_buffer, lambda: (x(),), PARTS),
     "fills the batch": (fills_the_batch, lambda: ({"x": x()},), PARTS),
     "padded samples": (padded_samples, lambda: ([x(1 + (row == 7), 4) for row in range(ROWS)],), PARTS),
