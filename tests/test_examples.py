@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def python(*arguments, path=ROOT, cwd=ROOT):
-    variables = {**os.environ, "PYTHONPATH": str(path)}
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join((str(path), os.environ.get("PYTHONPATH", "")))}
     result = subprocess.run(
         [sys.executable, *arguments], cwd=cwd, env=variables, capture_output=True, text=True, timeout=250
     )

@@ -89,16 +89,18 @@ class Trials:
         for node in region.nodes:
             node.metadata[_KEY] = witness  # type: ignore[index]
         custom = hooks != RemovableHandle.next_id or any(map(torch_private.python_backward, region.nodes))
-        gradients = _gradients(output, region.leaves, trees.tensors((args, kwargs))) if custom else None
+        gradients = _gradients(output, trees.tensors((args, kwargs))) if custom else None
         buffers = [tensor.clone() for tensor in self._snapshot.copied()]
         return Result(
             trees.map_tensors(Tensor.detach, output), {**self._snapshot.replaced(), "a buffer": buffers}, gradients
         )
 
 
-def _gradients(output: Any, leaves: dict[int, Tensor], inputs: list[Tensor]) -> dict[int, Tensor] | None:
+def _gradients(output: Any, inputs: list[Tensor]) -> dict[int, Tensor] | None:
     """Those of a loss that is a sum over the output's elements. The inputs' become one number, under the key 0."""
     roots = [tensor for tensor in trees.tensors(output) if tensor.requires_grad and tensor.dim()]
+    if not (leaves := graphs.leaves_of(roots)):
+        return None
     try:
         with torch_private.gradient_hooks_muted(v for v in leaves.values() if not any(v is t for t in inputs)):
             seeds = [root.detach().cos() for root in roots]
