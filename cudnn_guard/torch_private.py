@@ -419,7 +419,6 @@ CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 CUDNN_RNN = "_cudnn_rnn"
 CTC = "_ctc_loss"
-CUDNN_CTC = "_cudnn_ctc_loss"
 CONVOLUTION = "_convolution"  # what traced and scripted models call
 BATCH_NORM = "_native_batch_norm_legit"
 ASSERTIONS = ("_assert_async",)

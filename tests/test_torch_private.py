@@ -193,7 +193,7 @@ def test_a_kernel_is_reached(monkeypatch):
 
 
 def test_the_flag_can_be_set_when_it_is_frozen(monkeypatch):
-    monkeypatch.setitem(vars(torch.backends.m), "__allow_nonbracketed_mutation_flag", False)
+    monkeypatch.setitem(torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False)
     private.set_cudnn_enabled(False)
     assert not torch.backends.cudnn.enabled
     private.set_cudnn_enabled(True)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from tests.benchmark import chart
 from tests.benchmark.sections import SECTIONS, WITHOUT_A_GPU, jobs, measure
 
 
@@ -17,6 +18,7 @@ def main():
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--seconds", type=float, default=4.0, help="to spend on each comparison")
     parser.add_argument("--json", type=Path, help="also write the figures there")
+    parser.add_argument("--chart", type=Path, help="draw the cost while nothing fails there; needs matplotlib")
     options = parser.parse_args()
     possible = list(SECTIONS) if torch.cuda.is_available() else WITHOUT_A_GPU
     if unknown := set(options.sections) - set(possible):
@@ -36,6 +38,8 @@ def main():
                 failed = True
             if options.json:
                 options.json.write_text(json.dumps(results, indent=2) + "\n")
+    if options.chart:
+        chart.draw(results, options.chart)
     return failed
 
 

@@ -25,6 +25,7 @@ class Greedy(nn.Module):
 
 
 def endurance(budget):
+    torch.set_num_threads(1)
     device, steps = "cuda" if torch.cuda.is_available() else "cpu", int(25_000 * budget)
     model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), Greedy()).to(device)
     optimizer, lines, faults, shapes = torch.optim.SGD(model.parameters(), lr=1e-3), [], [0], random.Random(0)
