@@ -116,7 +116,7 @@ def contained(doing: str, function: Callable[P, T], /, *args: P.args, **kwargs: 
         return None
 
 
-def own_failure(doing: str, problem: Exception) -> None:
+def own_failure(doing: str, problem: BaseException) -> None:
     count = put_bounded(_own_failures, doing, _own_failures.get(doing, 0) + 1)
     if is_worth_a_line(count):
         detail = environment.redact(text.gist(f"{type(problem).__name__}: {problem}"))

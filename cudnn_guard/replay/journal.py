@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -16,14 +13,14 @@ from cudnn_guard import torch_private
 from cudnn_guard.recovery import finite, ranks, trees
 from cudnn_guard.recovery.fault import Refusal, Spoilt
 from cudnn_guard.recovery.inventory import Inventory, alive
-from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature
+from cudnn_guard.recovery.model_call import Arguments, ModelCall
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.snapshot import Snapshot
 from cudnn_guard.replay.backward import Backward
 from cudnn_guard.replay.gradients import GradientLog
+from cudnn_guard.replay.sightings import Sighting
 
 _MAX_CALLS = 256
-_MAX_KEPT_BYTES = 64 * 2**20  # of model inputs that only the guard may be holding
 _MAY_HAVE_UPDATED = "a backward pass has ended, and the weights may have been updated since"
 _OTHER_DATA = "the second call gave the model other inputs than the first: it fetches its own batch or changes it"
 
@@ -33,16 +30,6 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-@dataclass(slots=True)
-class Sighting:
-    """A model call, without the activations that it was given."""
-
-    module: Module
-    signature: Signature
-    texts: list[str]
-    inputs: list[tuple[Callable[[], Tensor | None], int] | None]
-
-
 class Journal:
     obstacle: str | None = None  # why the function cannot be called again
     ddp: Any = None  # the DDP whose forward has returned
@@ -50,7 +37,6 @@ class Journal:
     _weights: finite.Fingerprint | None = None  # as they were at the first completed backward pass, or at the rollback
     _expected: Sequence[Sighting] = ()
     _expected_backwards = 0
-    _kept_bytes = 0
     _hidden_leaves = False
     _reducing = False
 
@@ -95,10 +81,7 @@ class Journal:
             sharded = "its model is sharded or wrapped for several ranks" if call.inventory.sharded else None
             self.block(call.obstacle or sharded or f"it has made more than {_MAX_CALLS} model calls")
             return
-        args, kwargs = call.arguments
-        direct = set(map(id, (*args, *kwargs.values())))  # and not, say, a cache that the call is about to replace
-        inputs = [self._keep(tensor, id(tensor) in direct) for tensor in call.inputs()]
-        self.sightings.append(Sighting(call.module, call.signature, _texts(call), inputs))
+        self.sightings.append(Sighting(call, self.sightings[-1] if self.sightings else None))
         self.snapshots.setdefault(id(call.module), (call.module, call.snapshot))
 
     def enter_ddp(self, ddp: Module) -> bool:
@@ -167,9 +150,8 @@ class Journal:
         for module, snapshot in list(self.snapshots.values()):
             if reason := snapshot.why_incomplete(module):
                 self.block(reason)
-        for kept in (kept for sighting in self.sightings for kept in sighting.inputs if kept):
-            if (tensor := kept[0]()) is None or trees.version(tensor) != kept[1]:
-                self.block("the inputs of its model are gone or changed, so those of a second call cannot be checked")
+        if not all(sighting.is_intact() for sighting in self.sightings):
+            self.block("the inputs of its model are gone or changed, so those of a second call cannot be checked")
         if self.obstacle:
             raise Refusal(f"the function cannot be called again: {self.obstacle}")
 
@@ -213,37 +195,13 @@ class Journal:
             weight for owner in owners for weight in torch_private.own_parameters(owner).values() if weight is not None
         ]
 
-    def _keep(self, tensor: Tensor, direct: bool) -> tuple[Callable[[], Tensor | None], int] | None:
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return None
-        self._kept_bytes += tensor.nbytes
-        if tensor.requires_grad:  # an activation: the model may change it in place, and a large one must not stay
-            with torch_private.unobserved():
-                values = tensor.detach().clone() if self._kept_bytes <= _MAX_KEPT_BYTES // 16 else None
-            self._kept_bytes -= tensor.nbytes if values is None else 0
-            return None if values is None else ((lambda: values), trees.version(values))
-        strongly = (direct and not self.sightings) or self._kept_bytes <= _MAX_KEPT_BYTES
-        return (lambda: tensor) if strongly else weakref.ref(tensor), trees.version(tensor)
-
     def _compare(self, expected: Sighting, call: ModelCall) -> None:
         self._check_weights()
         _, first = self.snapshots.get(id(call.module), (None, None))
         if not self.sightings and first and call.snapshot and not first.agrees_with(call.snapshot):
             raise Spoilt("it changes buffers before it calls the model, and has done so twice now")
-        inputs = call.inputs()
-        if expected.signature != call.signature or expected.texts != _texts(call):
+        if not expected.matches(call):
             raise Spoilt(_OTHER_DATA)
-        for kept, tensor in zip(expected.inputs, inputs, strict=True):
-            if kept is not None:
-                then = kept[0]()
-                # What another model has computed may come out of other kernels this time.
-                tolerance = 0.05 if self.sightings or tensor.requires_grad else 0.0
-                if (
-                    then is None
-                    or trees.version(then) != kept[1]
-                    or not (then is tensor or trees.close(then, tensor, tolerance))
-                ):
-                    raise Spoilt(_OTHER_DATA)
 
     def _check_weights(self) -> None:
         if self._weights is not None and not self._weights.is_current():
@@ -252,8 +210,3 @@ class Journal:
     def _check_collectives(self) -> None:
         if self.obstacle is None and not ranks.none_since(self._collectives):
             self.block(ranks.OUT_OF_STEP)
-
-
-def _texts(call: ModelCall) -> list[str]:
-    plain = len(call.marks) == len(call.arguments[0]) and not call.arguments[1]
-    return [] if plain else [leaf for leaf in trees.leaves(call.arguments) if isinstance(leaf, str)]

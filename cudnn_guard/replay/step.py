@@ -90,7 +90,9 @@ class Step:
             return False
         try:
             return len(self.recipe.pieces(self.arguments, 2, self.scope.settings.min_batch)) > 1
-        except (Refusal, Exception):
+        except (Refusal, Exception) as problem:
+            if self.recipe.split is not None:
+                announcement.own_failure("calling `split`", problem)
             return False
 
     # What the guard sees inside the call
@@ -155,11 +157,13 @@ class Step:
         return fault
 
     def attempts(self, fault: Fault) -> Iterator[ladder.Attempt[Call]]:
-        for attempt in ladder.climb(fault, self.scope, self._remedies(fault)):
-            attempt.passes_on = lambda: self.journal.has_caught_up
-            self._attempt = attempt
-            yield attempt
-        self._attempt = None
+        try:
+            for attempt in ladder.climb(fault, self.scope, self._remedies(fault)):
+                attempt.passes_on = lambda: self.journal.has_caught_up
+                self._attempt = attempt
+                yield attempt
+        finally:  # the attempt leads back to this step, and so to the batch
+            self._attempt = None
 
     def last_call(self, fault: Fault) -> Call:
         """Raise the user's error. But non-finite values that no remedy cures are the user's own, and that call ends as

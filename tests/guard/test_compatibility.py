@@ -358,3 +358,15 @@ def test_no_attempt_holds_memory_and_the_model_can_go(form, phase, max_batch):
     del model
     gc.collect()
     assert alive() is None
+
+
+def test_a_second_call_does_not_keep_the_batch():
+    model, wire, batch = plainnet(), Tripwire(), images()[0]
+    step, alive = cudnn_guard(lambda x: (model(x).sum().item(), wire())), weakref.ref(batch)
+    gc.disable()
+    try:
+        step(batch)
+        del batch
+        assert wire.fired and alive() is None
+    finally:
+        gc.enable()

@@ -128,3 +128,12 @@ def test_where_pieces_would_be_wrong_the_model_is_sliced(trap):
     result, grad, fired = attempt(cudnn_guard(accumulate="mean"), 4)
     assert fired
     torch.testing.assert_close((result, grad), attempt(lambda step: step, 8)[:2])
+
+
+def test_a_bad_split_is_named_and_the_model_is_sliced(logs):
+    model = nn.Sequential(nn.Linear(4, 1))
+    step = cudnn_guard(lambda x: model(x).sum().backward(), accumulate="sum", split=lambda args, kwargs, count: args)
+    with inject("out_of_memory", layer=model[0], max_batch=4):
+        step(torch.ones(8, 4))
+    assert model[0].bias.grad == 8
+    assert "(args, kwargs, weight)" in logs[0]
