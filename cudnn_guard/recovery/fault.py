@@ -8,6 +8,7 @@ import sys
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from types import FrameType
 
 from torch import Tensor
@@ -150,6 +151,12 @@ class Fault:
             self.blame(modules[0], modules[-1])
             self.module = weakref.ref(modules[-1]) if len(modules) > 1 else None
 
+    def locate(self, phase: str, model: Module | None) -> None:
+        """Fill in what no inner place knew."""
+        self.operation = replace(self.operation, phase=self.operation.phase or phase)
+        if model is not None and self.owner is None:
+            self.blame(model, model)
+
     def blame(self, model: Module, culprit: Module | Tensor) -> None:
         """Name the layer, which is given as itself or by its weight."""
         while isinstance(getattr(model, "module", None), Module) and "Parallel" in type(model).__name__:
@@ -162,6 +169,11 @@ class Fault:
         else:
             self.layer = self.layer or type(culprit if isinstance(culprit, Module) else model).__name__
         self.owner = weakref.ref(model)
+
+
+def not_exact(remedy: str, caveat: str) -> str:
+    """The reason for refusing a remedy under `exact_only`."""
+    return f"exact_only rules out {remedy}: {caveat.rstrip('.')}"
 
 
 def recognise(error: BaseException) -> str | None:

@@ -49,9 +49,6 @@ class Inventory:
         tables = map(torch_private.own_parameters, alive(self.weighted))
         return [p for table in tables for p in table.values() if p is not None and p.requires_grad and p.is_leaf]
 
-    def batch_norms(self) -> list[Module]:
-        return [module for module in alive(self.modules) if isinstance(module, torch_private.BatchNorm)]
-
     def modes(self) -> list[bool]:
         return [module.training for module in alive(self.modal)]
 

@@ -15,7 +15,7 @@ from tenacity import AttemptManager, Retrying, retry_if_exception_type, stop_aft
 
 from cudnn_guard.recovery import announcement
 from cudnn_guard.recovery.announcement import Outcome
-from cudnn_guard.recovery.fault import Fault, Refusal, Spoilt, drop_tensors, recognise
+from cudnn_guard.recovery.fault import Fault, Refusal, Spoilt, drop_tensors, not_exact, recognise
 from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.reporting.text import gist
 
@@ -176,7 +176,7 @@ def _allowed(fault: Fault, remedies: Iterable[Remedy[T]]) -> Iterator[Remedy[T]]
             if outcome.remedy not in settings.remedies and not remedy.also_finds:
                 fault.refuse(f"{outcome.remedy} is not among the allowed remedies")
             elif outcome.caveats and settings.exact_only:
-                fault.refuse(f"exact_only rules out {outcome.remedy}: {outcome.caveats[0].rstrip('.')}")
+                fault.refuse(not_exact(outcome.remedy, outcome.caveats[0]))
             else:
                 if outcome.remedy == "release_memory" or fault.kind == "memory":
                     release_memory(fault)

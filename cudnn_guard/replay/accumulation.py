@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from cudnn_guard.recovery import finite
 from cudnn_guard.recovery.copies import Copies, copies_of
-from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.fault import Refusal, not_exact
 from cudnn_guard.recovery.model_call import Arguments, ModelCall
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.scope import Settings
@@ -21,6 +21,7 @@ from cudnn_guard.replay import batches
 from cudnn_guard.replay.backward import Backward
 from cudnn_guard.replay.batches import Accumulate, Merge, Piece, Split
 from cudnn_guard.replay.gradients import GradientLog
+from cudnn_guard.slicing.laboratory import training_norms
 from cudnn_guard.slicing.probe import BATCH_NORM, CHANCE
 from cudnn_guard.slicing.statistics import Statistics
 
@@ -82,7 +83,7 @@ class Accumulation:
         if id(call.module) in self._calls or call.snapshot is None:
             return
         self._calls[id(call.module)] = call.module, call.snapshot
-        if any(norm.training for norm in call.inventory.batch_norms()):
+        if training_norms(call.module):
             self._add_caveat(BATCH_NORM)
         statistics = Statistics([call.inventory])
         self._statistics[id(call.module)] = statistics, copies_of(statistics.buffers)
@@ -131,7 +132,7 @@ class Accumulation:
 
     def _add_caveat(self, caveat: str) -> None:
         if self._settings.exact_only:
-            raise Refusal(f"exact_only rules out split_batch: {caveat.rstrip('.')}")
+            raise Refusal(not_exact("split_batch", caveat))
         if caveat not in self.caveats:
             self.caveats.append(caveat)
 

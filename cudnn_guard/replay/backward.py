@@ -6,7 +6,7 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
@@ -95,9 +95,7 @@ class Backward:
                 call = self._calls.get(self._latest) if self._latest else None
                 if (fault := Fault.of(error, scope, call.inputs() if call else ())) is None:
                     raise
-            fault.operation = replace(fault.operation, phase=fault.operation.phase or "backward")
-            if call is not None and fault.owner is None:
-                fault.blame(call.module, call.module)
+            fault.locate("backward", call.module if call else None)
             for step in scope.steps:
                 step.backward_failed(self)
             return ladder.recover(fault, scope, self._remedies(fault, call))

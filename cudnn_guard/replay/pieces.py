@@ -31,7 +31,7 @@ class Pieces:
     def by_plan(self) -> Any:
         """The result on as many pieces as worked before; NOT_RUN where the whole batch should be tried."""
         size, step = self._size, self._step
-        if size is None or size.outcome is None or step.obstacle or size.may_grow(self._device()):
+        if size is None or size.outcome is None or step.obstacle or size.may_grow(sizing.device_for(self._inputs)):
             return NOT_RUN
         announcement.remind(size.outcome, step.scope)
         self._tried = size.count
@@ -46,7 +46,7 @@ class Pieces:
             raise RuntimeError(UPDATE_INSIDE)
         if self._size is not None and self._size.count > 1:
             growth.announce(getattr(self._function, "__name__", "the function"), self._size.count, 1)
-            self._size.relax(1, self._device())
+            self._size.relax(1, sizing.device_for(self._inputs))
         return result
 
     def recover(self, fault: Fault) -> Any:
@@ -79,7 +79,9 @@ class Pieces:
             used = accumulation.count
             action = f"Called the function on {used} pieces of the batch, and will until there is room for it whole."
             outcome = Outcome("split_batch", action, accumulation.caveats)
-            remember = partial(sizing.sizing_for(step.scope.site, self._key).settle, count, outcome, self._device())
+            remember = partial(
+                sizing.sizing_for(step.scope.site, self._key).settle, count, outcome, sizing.device_for(self._inputs)
+            )
             yield Remedy(outcome, partial(self._run, accumulation), remember)
 
     def _accumulation(self, count: int) -> Accumulation:
@@ -98,6 +100,3 @@ class Pieces:
             raise
         finally:
             step.accumulation = None
-
-    def _device(self) -> Any:
-        return sizing.device_of(self._inputs) or sizing.default_device()

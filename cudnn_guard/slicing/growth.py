@@ -15,7 +15,7 @@ _LOSS_COPIES = 2  # of the output, as a guess at what a loss needs
 
 def grow(call: ModelCall, scope: Scope, size: Sizing) -> None:
     slicer.forget_layouts(call.module)
-    device = sizing.device_of_call(call)
+    device = sizing.device_for(call.inputs())
     for count in dict.fromkeys((1, sizing.fewer_than(size.count))):
         if _fits(call, scope, count):
             announce(type(call.module).__name__, size.count, count)

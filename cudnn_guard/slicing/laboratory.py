@@ -38,7 +38,7 @@ class Laboratory(torch_private.DispatchMode):
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if written := torch_private.written_arguments(op):
-            named = {**dict(zip(torch_private.argument_names(op), args, strict=False)), **kwargs}
+            named = _by_name(op, args, kwargs)
             if not storages([named.get(name) for name in written]) <= self.writable:
                 raise Unsliceable("it writes to a tensor that outlives the call")
         result = self._run(op, args, kwargs)
@@ -61,7 +61,7 @@ class Laboratory(torch_private.DispatchMode):
         if name in _MASKS or name in _NOISE:
             self.saw_chance = True
             return op(*args, **kwargs).fill_(1 if name in _MASKS else 0.5)
-        named = {**dict(zip(torch_private.argument_names(op), args, strict=False)), **kwargs}
+        named = _by_name(op, args, kwargs)
         rates = [rate for rate in _RATES if rate in torch_private.argument_names(op)]
         self.saw_chance |= not rates or (named.get("train") is not False and any(named.get(rate) for rate in rates))
         return op(**{**named, **dict.fromkeys(rates, 0.0)})
@@ -93,6 +93,10 @@ def storages(value: Any) -> set[int]:
 
 def training_norms(module: Module) -> list[Module]:
     return [layer for layer in module.modules() if isinstance(layer, torch_private.BatchNorm) and layer.training]
+
+
+def _by_name(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(torch_private.argument_names(op), args, strict=False)), **kwargs}
 
 
 def _lookups(name: str, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, int]]:

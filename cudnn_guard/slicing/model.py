@@ -33,9 +33,7 @@ def run(call: ModelCall, scope: Scope) -> Any:
     except Exception as error:
         if (fault := Fault.of(error, scope, call.inputs())) is None:
             raise
-    fault.operation = replace(fault.operation, phase=fault.operation.phase or "forward")
-    if fault.owner is None:
-        fault.blame(call.module, call.module)
+    fault.locate("forward", call.module)
     call.alone = ranks.none_since(call.collectives)
     return ladder.recover(fault, scope, remedies(fault, call, scope, partial(_again, call), in_backward=False))
 
@@ -86,7 +84,7 @@ def _by_plan(call: ModelCall, scope: Scope) -> Any:
         if scope.slicer is not None:
             return _forward(call, None if call.inventory.sharded else scope.slicer, position.quiet, call.arguments)
         size = sizing.in_force(call, scope.settings)
-        if size and scope.retrying is None and size.may_grow(sizing.device_of_call(call)):
+        if size and scope.retrying is None and size.may_grow(sizing.device_for(call.inputs())):
             growth.grow(call, scope, size)
         if size is None or size.outcome is None or size.count == 1:
             return _forward(call, None, position.quiet, call.arguments)

@@ -36,6 +36,9 @@ class Layout:
     smallest: int = 1  # rows
     caveats: list[str] = field(default_factory=list)
 
+    def most_slices(self, min_batch: int) -> int:
+        return self.batch // max(self.smallest, min_batch)
+
 
 class _WrongGuess(Exception):
     pass

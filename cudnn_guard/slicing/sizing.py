@@ -92,12 +92,10 @@ def in_force(call: ModelCall, settings: Settings) -> Sizing | None:
     return allowed(call.module, call.signature, settings)
 
 
-def device_of_call(call: ModelCall) -> torch.device | None:
-    return device_of(call.inputs()) or default_device()
-
-
-def default_device() -> torch.device | None:
-    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+def device_for(inputs: Iterable[Tensor]) -> torch.device | None:
+    """The GPU whose room matters. A batch may still be on the host."""
+    current = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+    return device_of(inputs) or current
 
 
 def device_of(tensors: Iterable[Tensor]) -> torch.device | None:

@@ -131,11 +131,11 @@ class SlicedCall:
         fault.operation = replace(fault.operation, phase="backward")
         return ladder.recover(fault, scope, self._remedies(fault, run))
 
-    def _remedies(self, fault: Fault, run: Callable[[reruns.Way, int], Gradients]) -> Iterator[Remedy[Gradients]]:
+    def _remedies(self, fault: Fault, run: Callable[..., Gradients]) -> Iterator[Remedy[Gradients]]:
         layout, count = self._layout, len(self._slices)
-        same = partial(_with_count, run, count)
+        same = partial(run, count=count)
         yield from reruns.remedies(fault, "Ran the slices' backward again", same, [], self._inventory.compiled, None)
-        most = layout.batch // max(layout.smallest, fault.scope.settings.min_batch)
+        most = layout.most_slices(fault.scope.settings.min_batch)
         while fault.kind != "cudnn" and count < most:
             count = min(sizing.more_than(count), most)
             action = f"Ran backward in {sizing.describe(layout.batch, count)}, as the model will from now on."
@@ -197,10 +197,6 @@ def _alias(tensor: Tensor, attached: bool) -> Tensor:
     if not tensor.requires_grad:
         return tensor
     return tensor.view_as(tensor) if attached else tensor.detach().requires_grad_()
-
-
-def _with_count(run: Callable[[reruns.Way, int], Gradients], count: int, way: reruns.Way) -> Gradients:
-    return run(way, count)
 
 
 torch_private.hide_from_dynamo(_Node.backward.__code__, callees_too=True)

@@ -12,7 +12,7 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.recovery import trees
-from cudnn_guard.recovery.fault import Refusal
+from cudnn_guard.recovery.fault import Refusal, not_exact
 from cudnn_guard.recovery.inventory import is_builtin
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature, current_modes, signature
@@ -42,7 +42,7 @@ class Slicer:
     can_shrink: bool = False
 
     def run(self, call: ModelCall, arguments: Arguments) -> Any:
-        self.seen[id(call.module), call.signature] = call.module, call.signature, sizing.device_of_call(call)
+        self.seen[id(call.module), call.signature] = call.module, call.signature, sizing.device_for(call.inputs())
         self._size = sizing.sizing_for(call.module, call.signature)
         return self._run(call.module, call.run, call.eager, arguments, outermost=True)
 
@@ -60,10 +60,10 @@ class Slicer:
             with inside_model(position.quiet, self._child):
                 return eager(*arguments[0], **arguments[1])
         if layout.caveats and self.settings.exact_only:
-            raise Refusal(f"exact_only rules out split_batch: {layout.caveats[0].rstrip('.')}")
+            raise Refusal(not_exact("split_batch", layout.caveats[0]))
         if layout.caveats and self.only_exact:
             raise Refusal("slices would not give the output that the loss has seen")
-        most = layout.batch // max(layout.smallest, self.settings.min_batch)
+        most = layout.most_slices(self.settings.min_batch)
         count = min(self.count, most)
         self.can_shrink |= count < most
         if count < 2:
