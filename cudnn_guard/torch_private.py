@@ -216,7 +216,7 @@ CAN_INTERCEPT_MODULES = "torch.nn.Module._wrapped_call_impl" not in LOST.values(
 
 
 def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
-    if not torch.compiler.is_dynamo_compiling() and _cudnn_guard.position.on_module is not None:
+    if not (_cudnn_guard.is_dynamo_compiling() or _cudnn_guard.passage().unwatched) and _cudnn_guard.position.on_module:
         dynamo = _cudnn_guard.set_eval_frame(None)
         try:
             call = _cudnn_guard.partial(_cudnn_guard.call_module, self, dynamo)
@@ -224,7 +224,7 @@ def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
         finally:
             _cudnn_guard.set_eval_frame(dynamo)
     if self._compiled_call_impl is None:
-        return self._call_impl(*args, **kwargs)
+        return self._call_impl(*args, **kwargs) if kwargs else self._call_impl(*args)
     return self._compiled_call_impl(*args, **kwargs)
 
 
@@ -239,16 +239,21 @@ def call_module(module: Module, dynamo: object, /, *args: Any, **kwargs: Any) ->
 
 MODULE_CALL_CODE = _wrapped_call_impl.__code__
 hide_from_dynamo(MODULE_CALL_CODE, callees_too=False)
+is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 position: Any = None
+passage: Any = None
 
 
-def intercept_module_calls(thread_local: object | None) -> None:
-    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that."""
-    global position
+def intercept_module_calls(thread_local: object | None, shortcut: Callable[[], object] | None = None) -> None:
+    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that.
+
+    While `shortcut().unwatched` is true, `thread_local` is not even asked.
+    """
+    global position, passage
     if not CAN_INTERCEPT_MODULES:
         return
     if thread_local is not None:
-        position = thread_local
+        position, passage = thread_local, shortcut
         _module_call.__globals__["_cudnn_guard"] = sys.modules[__name__]
     _module_call.__code__ = _plain_code if thread_local is None else MODULE_CALL_CODE
 

@@ -81,13 +81,18 @@ def test_modules():
 
 def test_module_calls_can_be_intercepted():
     class Position:
+        unwatched = False
+
         @staticmethod
         def on_module(module, call, args, kwargs):
             return call(*args, **kwargs) + 1
 
-    private.intercept_module_calls(Position)
+    private.intercept_module_calls(Position, lambda: Position)
     try:
         assert nn.Identity()(1) == 2
+        Position.unwatched = True
+        assert nn.Identity()(1) == 1
+        Position.unwatched = False
     finally:
         private.intercept_module_calls(None)
     assert nn.Identity()(1) == 1

@@ -82,7 +82,7 @@ def _patches() -> list[Patch]:
 def _install() -> None:
     for patch in _patches():
         patch.apply()
-    torch_private.intercept_module_calls(position)
+    torch_private.intercept_module_calls(position, scope.passage.get)
     torch_private.BEFORE_OPTIMIZER_STEP[_KEY] = _before_update
     torch_private.AFTER_OPTIMIZER_STEP[_KEY] = _after_update
 

@@ -47,13 +47,13 @@ def on_module(
         _block_steps(current, "the guard could not watch one of its models")
         with inside_model(quiet=False):
             return run(*args, **kwargs)
-    position.on_module, position.in_model, position.quiet = None, call, call.proven
+    hooked = torch_private.saves_are_hooked()
     try:
-        if torch_private.saves_are_hooked():  # the recomputation would not be the same, nor the count of saved tensors
-            return _plainly(call, current)
-        output = model.run(call, current)
+        with inside_model(call.proven and not hooked, call=call):
+            if hooked:  # the recomputation would not be the same, nor the count of saved tensors
+                return _plainly(call, current)
+            output = model.run(call, current)
     finally:
-        position.on_module, position.in_model, position.quiet = on_module, None, False
         if current.pending and not any(step.obstacle is None for step in current.steps):
             fault.settle(current)
     if call.conditions is not None:
@@ -98,7 +98,6 @@ def _await_backward(call: ModelCall, output: Any, current: Scope) -> None:
 
 
 def _plainly(call: ModelCall, current: Scope) -> Any:
-    position.quiet = False
     try:
         return call.run(*call.arguments[0], **call.arguments[1])
     except Exception as error:

@@ -93,7 +93,7 @@ class GuardedCall:
         op = self.op
         hooked = op.phase == "forward" and torch.is_grad_enabled() and torch_private.saves_are_hooked()
         if hooked and not self.saves:
-            raise Refusal("inside activation checkpointing, running one operation again needs torch 2.8")
+            raise Refusal("activation checkpointing has seen the failed operation, which cannot run again by itself")
         if ladder.wants_memory(fault):
             action = "Released cached memory and ran the operation again."
             yield Remedy(Outcome("release_memory", action), partial(self._attempt, self.call))

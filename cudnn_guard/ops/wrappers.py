@@ -17,10 +17,8 @@ from cudnn_guard.ops.guarded import GuardedCall
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.recovery import scope
 from cudnn_guard.recovery.patches import Patch
-from cudnn_guard.recovery.scope import position
+from cudnn_guard.recovery.scope import is_quiet, position
 from cudnn_guard.torch_private import saved_tensor_hooks
-
-_planned = plans.plans.entries
 
 
 def patches() -> list[Patch]:
@@ -34,6 +32,7 @@ def patches() -> list[Patch]:
 
 def _wrap(original: Callable[..., Any], patch: Patch, op: Op, names: tuple[str, ...]) -> Callable[..., Any]:
     always = op is catalogue.RNN  # it may have been told to avoid cuDNN, and one call is a lot of work
+    passage, planned = scope.passage.get, plans.plans.entries  # bound once, since every layer pays for a lookup
 
     def prepare(args: tuple[Any, ...], kwargs: dict[str, Any]) -> GuardedCall | None:
         current = None if position.in_op else scope.current()
@@ -55,18 +54,19 @@ def _wrap(original: Callable[..., Any], patch: Patch, op: Op, names: tuple[str, 
         if guarded is None:
             return (visibly if has_torch_function(args) else original)(*args, **kwargs)
         result = guarded.run()
-        if is_grad_enabled() and (not position.quiet or plans.failed_in_backward(guarded.owner)):
+        if is_grad_enabled() and (not is_quiet() or plans.failed_in_backward(guarded.owner)):
             shields.shield(result, guarded.call, guarded.scope, guarded.owner)
         return result
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(*args, **kwargs)
-        unusual = always or has_torch_function(args) or (is_grad_enabled() and saved_tensor_hooks())
-        if unusual or not position.quiet or (_planned and plans.may_concern(args)):
+        here = passage()
+        unusual = always or has_torch_function(args) or (here.records and saved_tensor_hooks() and is_grad_enabled())
+        if unusual or not here.quiet or (planned and plans.may_concern(args)):
             return carefully(args, kwargs)
         try:
-            return original(*args, **kwargs)
+            return original(*args, **kwargs) if kwargs else original(*args)
         except RuntimeError as error:
             if (guarded := prepare(args, kwargs)) is None or (fault := guarded.examine(error)) is None:
                 raise

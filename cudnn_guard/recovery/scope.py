@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
 
+from torch import is_grad_enabled
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -152,12 +153,25 @@ class Position(threading.local):
     on_module: ModuleHandler | None = None  # gets the next module call; the default is set on the class
     in_model: Any = None  # the `ModelCall` that is running, or True where there is none to speak of
     ddp: Any = None  # the DistributedDataParallel whose forward is running
-    quiet = False  # this model has passed backward before, so its operations need no shields
     in_op = False  # the calls that a remedy makes are not guarded again
     guest: Scope | None = None
 
 
+@dataclass(slots=True)
+class Passage:
+    """What each layer inside a model has to ask. A context variable answers faster than `position` would."""
+
+    quiet: bool = False  # this model has passed backward before, so its operations need no shields
+    unwatched: bool = False  # no handler wants the module calls
+    records: bool = True  # whether gradients were on when the model was called
+
+    def close(self) -> None:
+        """A task that was started inside the model has a copy of the context, and outlives the call."""
+        self.quiet = self.unwatched = False
+
+
 position = Position()
+passage: ContextVar[Passage] = ContextVar("cudnn_guard.passage", default=Passage())  # noqa: B039
 innermost: ContextVar[Scope | None] = ContextVar("cudnn_guard", default=None)
 open_scopes: list[Scope] = []
 in_backward_scopes: list[Scope] = []
@@ -187,11 +201,25 @@ def current() -> Scope | None:
     return position.guest
 
 
-@contextlib.contextmanager
-def inside_model(quiet: bool, on_module: ModuleHandler | None = None) -> Iterator[None]:
-    before = position.on_module, position.quiet, position.in_model
-    position.on_module, position.quiet, position.in_model = on_module, quiet, position.in_model or True
-    try:
-        yield
-    finally:
-        position.on_module, position.quiet, position.in_model = before
+def is_quiet() -> bool:
+    return passage.get().quiet
+
+
+class inside_model:
+    """Module calls go to `on_module`, or by default straight to their modules."""
+
+    __slots__ = ("_before", "_call", "_on_module", "_passage", "_token")
+
+    def __init__(self, quiet: bool, on_module: ModuleHandler | None = None, call: object = None) -> None:
+        self._on_module, self._call = on_module, call
+        self._passage = Passage(quiet, on_module is None, is_grad_enabled())
+
+    def __enter__(self) -> None:
+        self._before = position.on_module, position.in_model
+        position.on_module, position.in_model = self._on_module, self._call or position.in_model or True
+        self._token = passage.set(self._passage)
+
+    def __exit__(self, *_: object) -> None:
+        self._passage.close()
+        position.on_module, position.in_model = self._before
+        passage.reset(self._token)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from cudnn_guard.recovery import graphs, trees
 from cudnn_guard.recovery.fault import Refusal, drop_tensors
 from cudnn_guard.recovery.model_call import ModelCall
-from cudnn_guard.recovery.scope import Scope, inside_model, position
+from cudnn_guard.recovery.scope import Scope, inside_model, is_quiet
 from cudnn_guard.reporting.log import log
 from cudnn_guard.slicing import sizing, slicer
 from cudnn_guard.slicing.sizing import Sizing
@@ -49,7 +49,7 @@ def _fits(call: ModelCall, scope: Scope, count: int) -> bool:
 
 def _rehearse(call: ModelCall, scope: Scope, count: int) -> None:
     args, kwargs = trees.copy_tree(call.arguments, trees.fresh_copy)
-    with inside_model(position.quiet):
+    with inside_model(is_quiet()):
         if count > 1:
             slicer.Slicer(count, scope, scope.settings).run(call, (args, kwargs))
             return

@@ -15,7 +15,7 @@ from cudnn_guard.recovery.fault import Fault, Refusal
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.memory import ByOwner
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, rnn_dropout_caveats
-from cudnn_guard.recovery.scope import Scope, inside_model, position
+from cudnn_guard.recovery.scope import Scope, inside_model, is_quiet
 from cudnn_guard.slicing import growth, search, sizing
 from cudnn_guard.slicing.slicer import Slicer
 
@@ -49,7 +49,7 @@ def remedies(
 
     def rerun(slicer: Slicer | None, way: Way) -> T:
         with reruns.taking(replace(way, off=way.off or call.off), scope):
-            return again(partial(_forward, call, slicer, position.quiet and not way.careful))
+            return again(partial(_forward, call, slicer, is_quiet() and not way.careful))
 
     def avoid(avoidance: Avoidance) -> None:
         call.off = _avoidances.put(call.module, avoidance).off
@@ -82,17 +82,17 @@ def _by_plan(call: ModelCall, scope: Scope) -> Any:
         announcement.remind(avoidance.outcome, scope)
     with reruns.taking(Way(off=call.off), scope) if call.off else contextlib.nullcontext():
         if scope.slicer is not None:
-            return _forward(call, None if call.inventory.sharded else scope.slicer, position.quiet, call.arguments)
+            return _forward(call, None if call.inventory.sharded else scope.slicer, is_quiet(), call.arguments)
         size = sizing.in_force(call, scope.settings)
         if size and scope.retrying is None and size.may_grow(sizing.device_for(call.inputs())):
             growth.grow(call, scope, size)
         if size is None or size.outcome is None or size.count == 1:
-            return _forward(call, None, position.quiet, call.arguments)
+            return _forward(call, None, is_quiet(), call.arguments)
         announcement.remind(size.outcome, scope)
         with contextlib.suppress(Refusal):
             return Slicer(size.count, scope, scope.settings, size.needs_rehearsal()).run(call, call.arguments)
         size.count = 1  # this batch does not behave as the probe's rows did
         try:
-            return _again(call, partial(_forward, call, None, position.quiet))
+            return _again(call, partial(_forward, call, None, is_quiet()))
         except Refusal as refusal:
             raise RuntimeError(f"cudnn_guard can neither slice this batch nor run it whole again: {refusal}") from None

@@ -24,7 +24,7 @@ from cudnn_guard.recovery.inventory import inventory_of
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import Arguments, Conditions
 from cudnn_guard.recovery.randomness import RandomState
-from cudnn_guard.recovery.scope import Echo, Scope, inside_model, position
+from cudnn_guard.recovery.scope import Echo, Scope, inside_model, is_quiet
 from cudnn_guard.recovery.snapshot import Snapshot
 from cudnn_guard.slicing import cuts, sizing
 from cudnn_guard.slicing.probe import Layout
@@ -46,7 +46,7 @@ class SlicedCall:
     ) -> None:
         self._module, self._run, self._layout = module, run, layout
         self._slices = cuts.divide(layout.batch, count)
-        self._home, self._quiet = Echo(scope), position.quiet
+        self._home, self._quiet = Echo(scope), is_quiet()
         self._inventory = inventory_of(module)
         self._snapshot = Snapshot(self._inventory)
         self._conditions = Conditions(self._inventory)

@@ -16,7 +16,7 @@ from cudnn_guard.recovery.fault import Refusal, not_exact
 from cudnn_guard.recovery.inventory import is_builtin
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
 from cudnn_guard.recovery.model_call import Arguments, ModelCall, Signature, current_modes, signature
-from cudnn_guard.recovery.scope import Scope, Settings, inside_model, position
+from cudnn_guard.recovery.scope import Scope, Settings, inside_model, is_quiet
 from cudnn_guard.slicing import sizing
 from cudnn_guard.slicing.probe import Layout, probe
 from cudnn_guard.slicing.sliced import SlicedCall
@@ -57,7 +57,7 @@ class Slicer:
         layout = _layout(module, eager, arguments, self.scope)
         if isinstance(layout, str):
             self.whole.append(f"{type(torch_private.uncompiled(module)).__name__} runs whole, since {layout}")
-            with inside_model(position.quiet, self._child):
+            with inside_model(is_quiet(), self._child):
                 return eager(*arguments[0], **arguments[1])
         if layout.caveats and self.settings.exact_only:
             raise Refusal(not_exact("split_batch", layout.caveats[0]))
@@ -67,7 +67,7 @@ class Slicer:
         count = min(self.count, most)
         self.can_shrink |= count < most
         if count < 2:
-            with inside_model(position.quiet):
+            with inside_model(is_quiet()):
                 return run(*arguments[0], **arguments[1])
         if not self.used:
             self.batch, self.used, self.parts_only = layout.batch, count, not outermost
@@ -79,7 +79,7 @@ class Slicer:
         # A recomputation would not be sliced; and slicing these layers saves nothing, but may change the result.
         light = isinstance(module, torch_private.BatchNorm) or is_trivial(module)
         if light or torch_private.saves_are_hooked() or torch_private.is_tracing():
-            with inside_model(position.quiet):
+            with inside_model(is_quiet()):
                 return run(*args, **kwargs)
         return self._run(module, run, partial(torch_private.call_eagerly, module), (args, kwargs), outermost=False)
 

@@ -1,6 +1,7 @@
 """What works outside a guard works inside it, and nothing is left behind."""
 
 import asyncio
+import contextvars
 import copy
 import gc
 import inspect
@@ -192,6 +193,18 @@ def test_threads_recover_side_by_side():
         thread.join(60)
     assert results == {0: (1, True), 1: (0, True), 2: (0, True), 3: (0, True)}
     assert torch_state() == before
+
+
+def test_a_context_copied_inside_a_model_does_not_stay_inside():
+    outer, model, contexts, x = plainnet(), plainnet(), [], images()[0]
+    outer[0].register_forward_hook(lambda *_: contexts.append(contextvars.copy_context()))
+    expected = model(x)
+    with safe_cudnn() as guard, torch.no_grad():
+        outer(x)
+        with Tripwire(max_batch=6).on(model[-1]):
+            result = contexts[0].run(model, x)
+    torch.testing.assert_close(result, expected)
+    assert [incident.remedy for incident in guard.incidents] == ["split_batch"]
 
 
 def test_a_thread_without_a_guard_is_covered():

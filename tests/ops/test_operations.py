@@ -134,6 +134,25 @@ def test_inside_activation_checkpointing(form, reentrant, phase, layer):
     torch.testing.assert_close(result, expected, rtol=0, atol=0)
 
 
+@both_forms
+@pytest.mark.parametrize("layer", [0, 2])
+def test_checkpointing_in_a_model_that_turns_gradients_on_itself(form, layer):
+    class Forces(nn.Sequential):
+        def forward(self, x):
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return torch.autograd.grad(checkpoint(super().forward, x, use_reentrant=False).sum(), x)[0]
+
+    model, x = Forces(nn.Conv1d(2, 2, 1), nn.Tanh(), nn.Conv1d(2, 2, 1), nn.Tanh()), torch.randn(4, 2, 4)
+    guarding = Guarding(form)
+    with torch.no_grad():
+        expected = model(x)
+        with inject("no_engine", layer=model[layer]) as fault:
+            result = guarding(model.__call__, x)
+    assert fault.fired and [incident.recovered for incident in guarding.incidents] == [True]
+    assert torch.equal(result, expected)
+
+
 def test_a_shield_works_where_backward_runs_outside_the_guard():
     conv, x = CALLS["conv1d"]()
     expected = torch.autograd.grad(conv(x).sum(), conv.weight)[0]
