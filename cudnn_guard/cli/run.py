@@ -15,10 +15,9 @@ from cudnn_guard.cli.launch.journal import Journal
 from cudnn_guard.cli.launch.startup.cudnn_guard_hook import is_off
 from cudnn_guard.cli.launch.summary import summarise
 from cudnn_guard.cli.launch.supervision import become, end_like, supervise
+from cudnn_guard.reporting.incident import REMEDIES
 
 USAGE, CANNOT_START, NOT_FOUND = 2, 126, 127  # as in a shell
-
-_REMEDIES = ("release_memory", "disable_cudnn", "split_batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--remedies",
         metavar="LIST",
         type=_remedies,
-        help=f"which of {','.join(_REMEDIES)} may be used (default: all); `none` only diagnoses",
+        help=f"which of {','.join(REMEDIES)} may be used (default: all); `none` only diagnoses",
     )
     parser.add_argument(
         "--exact-only", action="store_true", help="give up rather than use a remedy that changes the mathematics"
@@ -72,8 +71,8 @@ def _say(text: str) -> None:
 
 def _remedies(text: str) -> list[str]:
     names = [] if text == "none" else [name.strip() for name in text.split(",") if name.strip()]
-    if not set(names) <= set(_REMEDIES):
-        raise argparse.ArgumentTypeError(f"must be `none` or a list from {','.join(_REMEDIES)}, not {text!r}")
+    if not set(names) <= set(REMEDIES):
+        raise argparse.ArgumentTypeError(f"must be `none` or a list from {','.join(REMEDIES)}, not {text!r}")
     return names
 
 

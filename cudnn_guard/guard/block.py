@@ -13,8 +13,8 @@ from cudnn_guard import torch_private
 from cudnn_guard.guard import installation, options
 from cudnn_guard.recovery import scope
 from cudnn_guard.recovery.fault import Fault
-from cudnn_guard.recovery.scope import REMEDIES, Scope, position
-from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.recovery.scope import Scope, position
+from cudnn_guard.reporting.incident import REMEDIES, Incident
 from cudnn_guard.rescue import Rescue
 
 

@@ -15,10 +15,9 @@ from torch.nn import Module
 
 from cudnn_guard.guard import options
 from cudnn_guard.guard.calling import Guard
-from cudnn_guard.recovery.scope import REMEDIES
 from cudnn_guard.replay.batches import Accumulate, Merge, Split
 from cudnn_guard.replay.journal import Stateful
-from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.incident import REMEDIES, Incident
 from cudnn_guard.rescue import Rescue
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from cudnn_guard.recovery.scope import DEFAULTS, REMEDIES, Settings
+from cudnn_guard.recovery.scope import DEFAULTS, Settings
 from cudnn_guard.replay.accumulation import Recipe
 from cudnn_guard.replay.journal import Stateful
+from cudnn_guard.reporting.incident import REMEDIES
 from cudnn_guard.rescue import Rescue, hooks_of
 
 

@@ -16,9 +16,9 @@ from cudnn_guard.diagnosis.errors import classify
 from cudnn_guard.diagnosis.facts import Environment, Facts
 from cudnn_guard.recovery import signals
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
-from cudnn_guard.recovery.scope import RemedyName, Scope, Settings
+from cudnn_guard.recovery.scope import Scope, Settings
 from cudnn_guard.reporting import text
-from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.incident import Incident, RemedyName
 from cudnn_guard.reporting.log import log
 from cudnn_guard.reporting.store import store
 

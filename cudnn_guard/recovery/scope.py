@@ -9,20 +9,19 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, get_args
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import is_grad_enabled
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
-from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.incident import REMEDIES, Incident
 
 if TYPE_CHECKING:
     from cudnn_guard.recovery.fault import Fault
+    from cudnn_guard.recovery.ranks import Ddp
 
-RemedyName = Literal["release_memory", "disable_cudnn", "split_batch"]
-REMEDIES: tuple[RemedyName, ...] = get_args(RemedyName)
 ModuleHandler = Callable[[Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -152,7 +151,7 @@ class Echo:
 class Position(threading.local):
     on_module: ModuleHandler | None = None  # gets the next module call; the default is set on the class
     in_model: Any = None  # the `ModelCall` that is running, or True where there is none to speak of
-    ddp: Any = None  # the DistributedDataParallel whose forward is running
+    ddp: Ddp | None = None  # the DistributedDataParallel whose forward is running
     in_op = False  # the calls that a remedy makes are not guarded again
     guest: Scope | None = None
 

@@ -52,7 +52,7 @@ class Backward:
         self._graph: Region | None = None
         self._unproven = [(ticket, call) for ticket, call in self._calls.items() if not call.proven]
         self._off = next((call.off for call in self._calls.values() if call.off), None)
-        self.ddp = next((call.ddp for call in self._calls.values() if call.ddp), None)
+        self.ddp: ranks.Ddp | None = next((call.ddp for call in self._calls.values() if call.ddp), None)
         self.ledger = Ledger(self._leaves())
         self.left_out: set[int] = set()  # leaves that an earlier attempt has finished
 
@@ -126,7 +126,7 @@ class Backward:
         if self.ddp is None:
             unknown = "the gradients may be on their way to other ranks, through a wrapper that is not DDP"
             return unknown if ranks.has_peers() else None
-        return self.ddp.obstacle  # type: ignore[no-any-return]
+        return self.ddp.obstacle
 
     def _arrive(self, ticket: Ticket | None) -> None:
         """Only the call that backward is in can be done again, so the one before lets go of its tensors."""

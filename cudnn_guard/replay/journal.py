@@ -32,7 +32,7 @@ class Stateful(Protocol):
 
 class Journal:
     obstacle: str | None = None  # why the function cannot be called again
-    ddp: Any = None  # the DDP whose forward has returned
+    ddp: ranks.Ddp | None = None  # the DDP whose forward has returned
     _completed = 0  # backward passes
     _weights: finite.Fingerprint | None = None  # as they were at the first completed backward pass, or at the rollback
     _expected: Sequence[Sighting] = ()
@@ -93,10 +93,10 @@ class Journal:
             self.block("it calls a DDP model more than once")
         return False
 
-    def leave_ddp(self, ddp: Any) -> None:
+    def leave_ddp(self, ddp: ranks.Ddp | None) -> None:
         self._collectives = ranks.count_collectives()
-        if ddp is None or ddp.obstacle:
-            self.block(ddp.obstacle if ddp else "the fault came inside DDP's forward")
+        if obstacle := (ddp.obstacle if ddp else "the fault came inside DDP's forward"):
+            self.block(obstacle)
         self.ddp = ddp
 
     def before_backward(self, backward: Backward, copy: bool) -> None:
@@ -123,7 +123,8 @@ class Journal:
 
     def after_backward(self) -> None:
         self._completed += 1
-        if self._reducing and self._expected_backwards and not torch_private.has_finished_reduction(self.ddp.wrapper):
+        resumed = self.ddp if self._reducing and self._expected_backwards else None
+        if resumed and not torch_private.has_finished_reduction(resumed.wrapper):
             raise Refusal("DDP did not finish reducing the gradients")
         if not self._goes_on:
             self.block(_MAY_HAVE_UPDATED)

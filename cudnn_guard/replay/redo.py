@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from cudnn_guard.recovery.fault import Fault, Refusal
 from cudnn_guard.recovery.graphs import Edge, Region
 from cudnn_guard.recovery.ladder import Remedy
 from cudnn_guard.recovery.model_call import ModelCall
+from cudnn_guard.recovery.ranks import Ddp
 from cudnn_guard.recovery.scope import Scope
 from cudnn_guard.replay.awaiting import Ticket, output_edges
 from cudnn_guard.replay.ledger import Ledger
@@ -61,7 +61,7 @@ def cut_at(ticket: Ticket, call: ModelCall, roots: Sequence[Edge], graph: Region
 
 
 class Redo:
-    def __init__(self, ticket: Ticket, call: ModelCall, ledger: Ledger, ddp: Any, keep_graph: bool) -> None:
+    def __init__(self, ticket: Ticket, call: ModelCall, ledger: Ledger, ddp: Ddp | None, keep_graph: bool) -> None:
         self._ticket, self._call, self._ledger, self._ddp, self._keep_graph = ticket, call, ledger, ddp, keep_graph
 
     def remedies(self, fault: Fault, scope: Scope, roots: Sequence[Edge], graph: Region) -> Iterator[Remedy[None]]:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 FORMAT = "cudnn_guard.incident"
 FORMAT_VERSION = 1
+
+RemedyName = Literal["release_memory", "disable_cudnn", "split_batch"]
+REMEDIES: tuple[RemedyName, ...] = get_args(RemedyName)
 
 
 @dataclass(frozen=True, kw_only=True)
