@@ -50,7 +50,7 @@ class SlicedCall:
         self._inventory = inventory_of(module)
         self._snapshot = Snapshot(self._inventory)
         self._conditions = Conditions(self._inventory)
-        self._randoms: dict[int, RandomState] = {}  # by a slice's first row
+        self._randoms = {0: RandomState.capture()}  # by a slice's first row
         self._size = size
         self._sample: trees.Sample | None = None  # of the first slice; checking it synchronises, so it is seldom taken
 
@@ -63,12 +63,9 @@ class SlicedCall:
         whole: Any = None
         leaves: dict[int, Tensor] = {}
         learns: list[bool] = []
-        first = RandomState.capture()
         for rows in self._slices:
             if rows.start:
                 self._snapshot.restore(counters_too=True)
-            # Python's and NumPy's numbers are drawn once for a batch, or the probe would have failed.
-            self._randoms[rows.start] = replace(RandomState.capture(), python=first.python, numpy=first.numpy)
             output, found, flags = self._forward_slice(arguments, rows, rehearse and not rows.start)
             whole = cuts.insert(whole, output, layout.outputs, rows, layout.batch)
             del output
@@ -113,8 +110,11 @@ class SlicedCall:
         return part, trees.tensors(part)
 
     def _call(self, part: Arguments, rows: range, quiet: bool) -> Any:
-        if random := self._randoms.get(rows.start):
-            random.restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
+        if rows.start not in self._randoms:
+            # Python's and NumPy's numbers are drawn once for a batch, or the probe would have failed.
+            first = self._randoms[0]
+            self._randoms[rows.start] = replace(RandomState.capture(), python=first.python, numpy=first.numpy)
+        self._randoms[rows.start].restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
         with inside_model(quiet):
             return self._run(*part[0], **part[1])
 

@@ -1,12 +1,15 @@
 """Finding a size, remembering it, and growing back."""
 
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.testing import inject
-from tests.training import Guarding, Tripwire, both_forms, convnet, images
+from tests.training import Guarding, Tripwire, both_forms, convnet, images, seed
 
 
 @pytest.fixture
@@ -71,6 +74,20 @@ def test_slices_shrink_in_backward_when_room_has_gone(model):
         loss.backward()
     torch.testing.assert_close(model[0].weight.grad, expected)
     assert [incident.exact for incident in guard.incidents] == [True, True]
+
+
+def test_smaller_slices_in_backward_draw_what_the_batch_drew(model):
+    model[1].register_forward_hook(lambda module, args, output: output * (random.random() + np.random.rand()))
+    batch = torch.randn(64, 4)
+    seed()
+    expected = torch.autograd.grad(model(batch).sum(), model[0].weight)[0]
+    seed()
+    with Tripwire(max_batch=32).on(model[0]) as wire, safe_cudnn() as guard:
+        loss = model(batch).sum()
+        wire.max_batch = 10
+        loss.backward()
+    assert [incident.exact for incident in guard.incidents] == [True, True]
+    torch.testing.assert_close(model[0].weight.grad, expected)
 
 
 @both_forms
