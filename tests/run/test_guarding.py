@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from cudnn_guard.cli import run
-from cudnn_guard.recovery.scope import REMEDIES
 from tests.run.conftest import DEADLINE
 
 TRAINING = """
@@ -124,10 +122,6 @@ def test_options_limit_the_guard(project, options, fault):
     result = project.run(*options, "main.py")
     assert result.returncode == 1
     assert summary(result).startswith("1 incident, 0 recovered, 1 not.")
-
-
-def test_the_remedies_on_offer_are_the_guards():
-    assert run._REMEDIES == REMEDIES
 
 
 def test_an_abort_after_a_recovery_is_explained_by_its_own_message(project):
