@@ -8,7 +8,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from tenacity import AttemptManager, Retrying, retry_if_exception_type, stop_after_attempt
@@ -26,6 +27,8 @@ _NEARLY_FULL = 2**30  # cuDNN allocates handles and kernels outside torch's allo
 _MAY_HIDE_MEMORY = ("CUDNN_STATUS_INTERNAL_ERROR", "CUDNN_STATUS_NOT_INITIALIZED")
 _SHARE_FOR_COLLECTING = 0.2  # of the time, at most, where faults come thick and fast
 _next_collection = 0.0
+
+dispensable: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # held only to save time, and so released first
 
 
 @dataclass
@@ -150,6 +153,7 @@ def is_short_of_memory(fault: Fault) -> bool:
 
 def release_memory(fault: Fault) -> None:
     """Only a collection frees the tensors in reference cycles, but it takes too long to do before every attempt."""
+    dispensable.clear()
     if "release_memory" in fault.scope.settings.remedies:
         if not fault.tried and fault.kind == "memory" and fault.scope.retrying in (None, fault):
             _collect_garbage()

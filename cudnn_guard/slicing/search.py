@@ -20,7 +20,7 @@ from cudnn_guard.slicing.slicer import Slicer
 T = TypeVar("T")
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` cuts those too."
-_COST = "That takes about a third longer, until there is room for whole batches again."
+_COST = "That takes up to half as long again, until there is room for whole batches again."
 
 
 class Called(Protocol):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from cudnn_guard.recovery.announcement import Outcome
 from cudnn_guard.recovery.memory import ByOwner, put_bounded
 from cudnn_guard.recovery.model_call import ModelCall, Signature
 from cudnn_guard.recovery.scope import Settings
+from cudnn_guard.slicing.leeway import Leeway, limit_on
 
 _FIRST_WAIT = 32  # calls
 _LONGEST_WAIT = 2048
@@ -32,6 +33,7 @@ class Sizing:
     wait: int = _FIRST_WAIT // 2
     calls: int = 0
     room: int | None = None
+    leeway: Leeway = field(default_factory=Leeway)
 
     def settle(self, count: int, outcome: Outcome | None, device: torch.device | None) -> None:
         """After a failure. Each one doubles the wait before the next try at fewer slices."""
@@ -106,9 +108,7 @@ def room_on(device: torch.device | None) -> int | None:
     """The bytes that this process could still allocate."""
     if device is None:
         return None
-    free, total = torch.cuda.mem_get_info(device)
-    fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-    return int(min(free + torch.cuda.memory_reserved(device), total * fraction) - torch.cuda.memory_allocated(device))
+    return limit_on(device, torch.cuda.memory_reserved(device)) - torch.cuda.memory_allocated(device)
 
 
 def rehearse_backward(outputs: Sequence[Tensor], leaves: Sequence[Tensor], scale: float, summed: bool) -> None:

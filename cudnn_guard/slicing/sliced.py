@@ -1,7 +1,8 @@
 """A module's call in slices, as one node of the graph.
 
-Each slice's graph is dropped at once and made again in backward. The gradients of all slices reach a parameter as one
-sum, so accumulation, hooks and DDP's reducer see what they would see of the whole batch.
+Each slice's graph is dropped at once and made again in backward, but for the last one's where there is room. The
+gradients of all slices reach a parameter as one sum, so accumulation, hooks and DDP's reducer see what they would see
+of the whole batch.
 """
 
 from __future__ import annotations
@@ -26,12 +27,13 @@ from cudnn_guard.recovery.model_call import Arguments, Conditions
 from cudnn_guard.recovery.randomness import RandomState
 from cudnn_guard.recovery.scope import Echo, Scope, inside_model, is_quiet
 from cudnn_guard.recovery.snapshot import Snapshot
-from cudnn_guard.slicing import cuts, sizing
+from cudnn_guard.slicing import cuts, leeway, sizing
 from cudnn_guard.slicing.probe import Layout
 from cudnn_guard.slicing.statistics import Statistics
 from cudnn_guard.slicing.totals import Totals
 
 Gradients = Sequence[Tensor | None]
+Graph = tuple[list[Tensor], list[Tensor]]  # a slice's inputs and outputs
 
 _NOT_REPEATED = (
     "The GPU ran out of memory, so cudnn_guard ran the model in slices, which are computed again in backward. But the "
@@ -52,10 +54,14 @@ class SlicedCall:
         self._conditions = Conditions(self._inventory)
         self._randoms = {0: RandomState.capture()}  # by a slice's first row
         self._size = size
+        self._reading: leeway.Reading | None = None  # at the end of forward
+        self._may_keep = scope.retrying is None and not scope.probing and "release_memory" in scope.settings.remedies
         self._sample: trees.Sample | None = None  # of the first slice; checking it synchronises, so it is seldom taken
 
     def forward(self, arguments: Arguments, rehearse: bool) -> Any:
         """With `rehearse`, the first slice also runs backward, so that a size that will not fit fails here."""
+        ladder.dispensable.clear()  # an earlier call's graph has the room that these slices need
+        self._may_keep &= not rehearse
         layout, statistics = self._layout, Statistics([self._inventory])
         inputs = trees.tensors(arguments)
         self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
@@ -91,6 +97,10 @@ class SlicedCall:
         if rehearse and leaves:
             self._sample = trees.Sample(outputs[0])
             sizing.rehearse_backward(outputs, list(leaves.values()), self._layout.batch / len(rows), summed=True)
+        if leaves and rows == self._slices[-1]:
+            self._reading = leeway.read_for((*outputs, *leaves.values()))
+            if self._may_keep and self._reading and self._size.leeway.allows(self._reading):
+                ladder.dispensable[self] = own, outputs
         for tensor in own:
             leaves.pop(id(tensor), None)
         return trees.map_tensors(Tensor.detach, output), leaves, [tensor.requires_grad for tensor in outputs]
@@ -121,6 +131,9 @@ class SlicedCall:
     def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
         if self._weights != [id(parameter) for parameter in self._module.parameters()]:
             raise RuntimeError("cudnn_guard ran this model in slices, and its parameters were replaced before backward")
+        if self._reading is not None:
+            self._size.leeway.learn(self._reading)
+            self._reading = None
         scope = self._home.scope()
         run = partial(self._backward, saved, grads, scope)
         try:
@@ -154,18 +167,30 @@ class SlicedCall:
             reruns.taking(way, scope),
             torch_private.gradient_hooks_muted(totals.leaves),
         ):
-            for rows in cuts.divide(self._layout.batch, count):
-                self._snapshot.restore(counters_too=True)
-                self._backward_slice(arguments, rows, grads, totals, self._quiet and not scope.careful)
+            kept: Graph | None = ladder.dispensable.pop(self, None)
+            # That graph is attached to no input, and may lack shields.
+            if torch.is_grad_enabled() or scope.careful or count != len(self._slices):
+                kept = None
+            # The last goes first even if it was not kept, so that the sums' rounding does not depend on the room.
+            for rows in reversed(cuts.divide(self._layout.batch, count)):
+                self._add(
+                    kept or self._recompute(arguments, rows, self._quiet and not scope.careful), rows, grads, totals
+                )
+                kept = None
         return totals.values
 
-    def _backward_slice(self, arguments: Arguments, rows: range, grads: Gradients, totals: Totals, quiet: bool) -> None:
-        create_graph = torch.is_grad_enabled()
+    def _recompute(self, arguments: Arguments, rows: range, quiet: bool) -> Graph:
+        self._snapshot.restore(counters_too=True)
+        attached = torch.is_grad_enabled()
         with self._conditions.forward():
-            part, own = self._part(arguments, rows, attached=create_graph)
+            part, own = self._part(arguments, rows, attached)
             outputs = trees.tensors(self._call(part, rows, quiet))
             if self._sample and rows == self._slices[0] and not self._sample.matches(outputs[0]):
                 raise RuntimeError(_NOT_REPEATED)
+        return own, outputs
+
+    def _add(self, graph: Graph, rows: range, grads: Gradients, totals: Totals) -> None:
+        own, outputs = graph
         incoming = [(span, grad) for span, grad in zip(self._output_spans, grads, strict=True) if span.is_in(rows)]
         pairs = [
             (output, span.of(grad, rows, self._layout.batch))
@@ -173,7 +198,7 @@ class SlicedCall:
             # An output that is the same for all rows counts once.
             if grad is not None and output.requires_grad and (span != cuts.Span() or not rows.start)
         ]
-        totals.add(pairs, own, rows, create_graph)
+        totals.add(pairs, own, rows, create_graph=torch.is_grad_enabled())
 
     def constants(self, outputs: list[Tensor]) -> list[Tensor]:
         return [output for output, learns in zip(outputs, self._learns, strict=True) if not learns]

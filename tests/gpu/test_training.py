@@ -178,6 +178,35 @@ def test_a_block_survives_lack_of_memory_in_backward(in_a_process):
     in_a_process(memory_in_backward)
 
 
+def last_slice(greedy):
+    """A greedy loss needs the room that a slice's graph takes, and in a block nothing could save it."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.manual_seed(0)
+    layers = (layer for _ in range(16) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.Tanh()))
+    model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).cuda()
+    x, rows = torch.randn(256, 16, 128, 128, device="cuda"), []
+    expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
+    cap_memory(15 * x.nbytes)  # each of the 16 layers keeps as much as the input
+    model[-1].register_forward_pre_hook(lambda module, args: rows.append(len(args[0])))
+    with safe_cudnn() as guard:
+        for _ in range(6):
+            rows.clear()
+            model.zero_grad()
+            output = model(x)
+            if greedy:
+                torch.empty(8 * x.nbytes, dtype=torch.uint8, device="cuda")
+                torch.cuda.empty_cache()
+            output.square().sum().backward()
+    near([parameter.grad for parameter in model.parameters()], list(expected), 5e-3)
+    assert [incident.remedy for incident in guard.incidents] == ["split_batch"]
+    assert sum(rows) == 2 * len(x) - (0 if greedy else rows[0])
+
+
+@pytest.mark.parametrize("greedy", [False, True])
+def test_the_last_slice_runs_forward_once_if_the_loss_leaves_room(in_a_process, greedy):
+    in_a_process(last_slice, greedy)
+
+
 def replicas():
     model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Tanh()), torch.randn(8, 4, 8, 8)
     twin = copy.deepcopy(model)
