@@ -13,7 +13,7 @@ from torch import nn
 from cudnn_guard import cudnn_guard
 from cudnn_guard.recovery import flags
 from cudnn_guard.testing import inject
-from tests.benchmark import workloads
+from tests.benchmark import profile, workloads
 from tests.benchmark.timing import Variant, compare, seconds
 from tests.gpu.faults import cap_memory, errata
 
@@ -95,11 +95,16 @@ def slices(budget):
         guard = partial(cudnn_guard, on_incident=incidents.append)
         step = partial(work.step, guard(work.backward, **options)) if options else guard(work.step)
         with _capped(torch.cuda.max_memory_allocated() * share):
-            first = seconds(step)
+            seconds(work.by_hand(2))  # cuDNN's planning for the slices' shapes is the retry's own work
+            with profile.clocked(profile.AFTER_A_FAULT, torch.cuda.synchronize) as parts:
+                first = seconds(step)
             count = int(next(word for word in incidents[-1].action.split() if word.isdigit()))
-            result = compare({"by_hand": Variant(work.by_hand(count)), "decorator": Variant(step)}, budget, count=1)
+            variants = {"by_hand": Variant(work.by_hand(count)), "decorator": Variant(step)}
+            if not options:
+                variants["by_hand_with_forward_twice"] = Variant(work.by_hand(count, forward_twice=True))
+            result = compare(variants, budget, count=2)
         settled = result["by_hand_ms"] * result["decorator"] / 1e3
-        yield f"{name} ({count})", {**result, "first_step_extra_s": first - settled}
+        yield f"{name} ({count})", {**result, "first_step_extra_s": first - settled, **parts}
 
 
 def recovery_time(budget):

@@ -27,11 +27,20 @@ def on_the_cpu(budget):
     yield "An empty call", compare(empty, budget / 4, count=200)
 
 
-def python_bound(budget):
-    yield "ResNet-50 training, batch 32", compare(both_forms(workloads.resnet(32).step), budget)
+def light_steps():
+    """Those where Python is the bottleneck on this machine."""
+    if not torch.cuda.is_available():
+        yield "CPU training, 50 tiny conv + batch norm", workloads.tiny_layers(50).step
+        return
+    yield "ResNet-50 training, batch 32", workloads.resnet(32).step
     work = workloads.resnet(1)
     work.model.eval()
-    yield "ResNet-50 inference, batch 1", compare(both_forms(work.infer), budget, count=10)
+    yield "ResNet-50 inference, batch 1", work.infer
+
+
+def python_bound(budget):
+    for name, step in light_steps():
+        yield name, compare(both_forms(step), 2 * budget)
 
 
 def gpu_bound(budget, compiled=False):
@@ -51,23 +60,21 @@ def gpu_bound_compiled(budget):
 
 
 def rescue(budget):
-    """Copies are rare, so a median would miss them: these are ratios of total times."""
+    """Copies are rare, and paced by the clock. So this is the mean of one unbroken run, between two without them."""
+    steps = int(32 * budget)
     for name, make in list(HEAVY.items())[:2]:
         work = make()
         with tempfile.TemporaryDirectory() as folder:
             saved = Rescue(folder, {"model": work.model, "optimizer": work.optimizer})
+            plain, rescued = cudnn_guard(work.step), cudnn_guard(work.step, rescue=saved)
+            _, before = seconds(plain, 8), seconds(plain, steps // 3)
             saved.restore()
-            steps = {"guard": cudnn_guard(work.step), "rescue": cudnn_guard(work.step, rescue=saved)}
-            each = min(seconds(step, 10) for step in steps.values())
-            for _ in range(int(2 * budget / each)):  # past the first copies, which allocate pinned memory
-                steps["rescue"]()
-            totals = dict.fromkeys(("guard", "rescue", "noise"), 0.0)
-            for _ in range(2):
-                for key in totals:
-                    totals[key] += seconds(steps.get(key, steps["guard"]), int(budget / each) + 1)
-            ratios = {key: total / totals["guard"] for key, total in totals.items() if key != "guard"}
-            yield f"Rescue, {name}", {"guard_ms": totals["guard"] * 500, **ratios}
-            del saved, steps, work
+            first, later = seconds(rescued, steps + 2), seconds(rescued, 2 * steps)
+            _, after = seconds(plain, 8), seconds(plain, steps // 3)
+            each = (before + after) / 2
+            figures = {"guard_ms": each * 1e3, "rescue": later / each, "noise": after / before}
+            yield f"Rescue, {name}", {**figures, "first_copies_extra_s": (first - each) * (steps + 2)}
+            del saved, plain, rescued, work
 
 
 def _peak_memory(variant):

@@ -2,11 +2,12 @@
 
 from loguru import logger
 
-from tests.benchmark import degraded, endurance, healthy, rivals
+from tests.benchmark import degraded, endurance, healthy, profile, rivals
 
 SECTIONS = {
     "cpu": healthy.on_the_cpu,
     "python-bound": healthy.python_bound,
+    "profile": profile.each_step,
     "gpu-bound": healthy.gpu_bound,
     "compiled": healthy.gpu_bound_compiled,
     "rescue": healthy.rescue,
@@ -19,7 +20,7 @@ SECTIONS = {
     "endurance": endurance.endurance,
     "rivals": rivals.one_fault,
 }
-WITHOUT_A_GPU = ["cpu", "endurance"]
+WITHOUT_A_GPU = ["cpu", "profile", "endurance"]
 
 
 def jobs(section, budget):

@@ -26,9 +26,12 @@ class Workload:
         (backward or self.backward)(*self.batch)
         self.optimizer.step()
 
-    def by_hand(self, count):
+    def by_hand(self, count, forward_twice=False):
         def backward(*batch):
             for part in zip(*(tensor.chunk(count) for tensor in batch), strict=True):
+                if forward_twice:
+                    with torch.autocast("cuda", torch.bfloat16):
+                        self.loss(self.model, *part)
                 self.backward(*part, scale=1 / count)
 
         return lambda: self.step(backward)
