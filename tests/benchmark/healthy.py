@@ -1,6 +1,8 @@
 """What the guard costs while nothing fails."""
 
+import statistics
 import tempfile
+import timeit
 
 import tenacity
 import torch
@@ -49,7 +51,8 @@ def gpu_bound(budget, compiled=False):
         if compiled:
             work.model = torch.compile(work.model)
         variants = both_forms(work.step)
-        result = compare(variants, budget)
+        result = compare(variants, 2 * budget)
+        result["host_busy"] = _host_seconds(work.step) * 1e3 / result["bare_ms"]
         bare, *guarded = map(_peak_memory, variants.values())
         yield f"{name}{', compiled' if compiled else ''}", {**result, "memory": max(guarded) / bare}
         del work, variants
@@ -75,6 +78,15 @@ def rescue(budget):
             figures = {"guard_ms": each * 1e3, "rescue": later / each, "noise": after / before}
             yield f"Rescue, {name}", {**figures, "first_copies_extra_s": (first - each) * (steps + 2)}
             del saved, plain, rescued, work
+
+
+def _host_seconds(step):
+    """Until the step returns, which is before the GPU has finished if the GPU is the bottleneck."""
+    times = []
+    for _ in range(7):
+        torch.cuda.synchronize()
+        times.append(timeit.timeit(step, number=1))
+    return statistics.median(times)
 
 
 def _peak_memory(variant):
