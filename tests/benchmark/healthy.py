@@ -14,6 +14,7 @@ from tests.benchmark.timing import Variant, both_forms, compare, seconds
 HEAVY = {
     "ResNet-50, batch 256": lambda: workloads.resnet(256),
     "GPT-2, 16 x 1024 tokens": lambda: workloads.gpt2(16),
+    "LSTM, 256 steps x 2048": lambda: workloads.lstm(2048),
     "LSTM, 256 steps x 256": lambda: workloads.lstm(256),
 }
 
