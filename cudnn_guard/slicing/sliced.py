@@ -173,18 +173,16 @@ class SlicedCall:
                 kept = None
             # The last goes first even if it was not kept, so that the sums' rounding does not depend on the room.
             for rows in reversed(cuts.divide(self._layout.batch, count)):
-                self._add(
-                    kept or self._recompute(arguments, rows, self._quiet and not scope.careful), rows, grads, totals
-                )
+                self._add(kept or self._recompute(arguments, rows, scope.careful), rows, grads, totals)
                 kept = None
         return totals.values
 
-    def _recompute(self, arguments: Arguments, rows: range, quiet: bool) -> Graph:
+    def _recompute(self, arguments: Arguments, rows: range, careful: bool) -> Graph:
         self._snapshot.restore(counters_too=True)
         attached = torch.is_grad_enabled()
         with self._conditions.forward():
             part, own = self._part(arguments, rows, attached)
-            outputs = trees.tensors(self._call(part, rows, quiet))
+            outputs = trees.tensors(self._call(part, rows, self._quiet and not careful))
             if self._sample and rows == self._slices[0] and not self._sample.matches(outputs[0]):
                 raise RuntimeError(_NOT_REPEATED)
         return own, outputs
