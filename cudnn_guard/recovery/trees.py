@@ -21,7 +21,8 @@ SCALARS = (bool, int, float, complex, str, bytes, type(None))
 MAX_DEPTH = 8
 MAX_LEAVES = 4096  # an argument may be a whole application
 _SAMPLE = 2**18  # elements
-_NEVER_DATA = (*SCALARS, Tensor, enum.Enum, ModuleType, torch.optim.Optimizer, DataLoader, Dataset, Iterator)
+_PLAIN_LEAVES = (*SCALARS, Tensor)
+_NEVER_DATA = (*_PLAIN_LEAVES, enum.Enum, ModuleType, torch.optim.Optimizer, DataLoader, Dataset, Iterator)
 
 
 def branches(value: Any) -> Mapping[Any, Any] | None:
@@ -63,7 +64,7 @@ def walk(value: Any, depth: int = MAX_DEPTH) -> Iterator[Any]:
         yield value
         return
     for child in list(children.values()):
-        if isinstance(child, Tensor):
+        if isinstance(child, _PLAIN_LEAVES):
             yield child
         else:
             yield from walk(child, depth - _cost(value))

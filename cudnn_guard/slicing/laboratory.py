@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,8 +42,8 @@ class Laboratory(torch_private.DispatchMode):
             if not storages([named.get(name) for name in written]) <= self.writable:
                 raise Unsliceable("it writes to a tensor that outlives the call")
         result = self._run(op, args, kwargs)
-        given = () if "lift" in torch_private.op_name(op) else _flat((*args, *kwargs.values()))
-        self.writable |= storages(result) - _addresses(given)
+        given = set() if "lift" in torch_private.op_name(op) else storages((*args, *kwargs.values()))
+        self.writable |= storages(result) - given
         return result
 
     def _run(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,17 +88,7 @@ def prepared(module: Module) -> Iterator[None]:
 
 
 def storages(value: Any) -> set[int]:
-    return _addresses(trees.tensors(value))
-
-
-def _flat(arguments: Iterable[Any]) -> Iterator[Any]:
-    """Walking every operation's arguments as a tree would take a good part of the probe's time."""
-    for value in arguments:
-        yield from _flat(value) if isinstance(value, (list, tuple)) else (value,)
-
-
-def _addresses(values: Iterable[Any]) -> set[int]:
-    tensors = (t for t in values if type(t) in (Tensor, Parameter) and t.layout == torch.strided)
+    tensors = (t for t in trees.tensors(value) if type(t) in (Tensor, Parameter) and t.layout == torch.strided)
     return {tensor.untyped_storage().data_ptr() for tensor in tensors} - {0}
 
 
