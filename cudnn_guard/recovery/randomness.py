@@ -50,8 +50,8 @@ class RandomState:
 
 
 class _Twister:
-    """Python and NumPy build their states word by word, which takes longer than all else that a guarded call does. So
-    the last state is reused while the generator's memory is unchanged."""
+    """Python and NumPy build their states word by word, which is slow. So the last state is reused while the
+    generator's memory is unchanged."""
 
     def __init__(self, generator: Any, address: int) -> None:
         self.generator = generator  # held, so that the memory stays

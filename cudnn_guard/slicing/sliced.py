@@ -61,7 +61,6 @@ class SlicedCall:
     def forward(self, arguments: Arguments, rehearse: bool) -> Any:
         """With `rehearse`, the first slice also runs backward, so that a size that will not fit fails here."""
         ladder.dispensable.clear()  # an earlier call's graph has the room that these slices need
-        self._may_keep &= not rehearse
         layout, statistics = self._layout, Statistics([self._inventory])
         inputs = trees.tensors(arguments)
         self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
@@ -72,7 +71,7 @@ class SlicedCall:
         for rows in self._slices:
             if rows.start:
                 self._snapshot.restore(counters_too=True)
-            output, found, flags = self._forward_slice(arguments, rows, rehearse and not rows.start)
+            output, found, flags = self._forward_slice(arguments, rows, rehearse)
             whole = cuts.insert(whole, output, layout.outputs, rows, layout.batch)
             del output
             leaves.update(found)
@@ -94,12 +93,12 @@ class SlicedCall:
         output = self._call(part, rows, self._quiet)
         outputs = trees.tensors(output)
         leaves = graphs.leaves_of(outputs)
-        if rehearse and leaves:
+        if rehearse and leaves and not rows.start:
             self._sample = trees.Sample(outputs[0])
             sizing.rehearse_backward(outputs, list(leaves.values()), self._layout.batch / len(rows), summed=True)
         if leaves and rows == self._slices[-1]:
             self._reading = leeway.read_for((*outputs, *leaves.values()))
-            if self._may_keep and self._reading and self._size.leeway.allows(self._reading):
+            if self._may_keep and not rehearse and self._reading and self._size.leeway.allows(self._reading):
                 ladder.dispensable[self] = own, outputs
         for tensor in own:
             leaves.pop(id(tensor), None)
