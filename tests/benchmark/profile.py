@@ -9,7 +9,7 @@ import torch
 
 from cudnn_guard import cudnn_guard
 from cudnn_guard.guard import calling, watching
-from cudnn_guard.recovery import announcement, copies, ladder, randomness, snapshot
+from cudnn_guard.recovery import announcement, ladder, randomness, snapshot
 from cudnn_guard.replay import backward
 from cudnn_guard.slicing import sizing, slicer
 from tests.benchmark import healthy
@@ -19,7 +19,7 @@ EACH_STEP = {
     "entering": [(calling._Entry, "__enter__"), (calling._Entry, "__exit__")],
     "model_call": [(watching, "_begin"), (watching, "_await_backward")],
     "random_state": [(randomness.RandomState, "capture")],
-    "buffers": [(snapshot.Snapshot, "__init__"), (copies.Copies, "__init__")],
+    "buffers": [(snapshot.Snapshot, "__init__")],
     "gradients": [(backward.Backward, "__init__")],
 }
 AFTER_A_FAULT = {

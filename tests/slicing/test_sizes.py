@@ -65,19 +65,10 @@ def test_tries_at_growing_back_off_and_harm_no_step(model):
     assert len(guard.incidents) == 1
 
 
-def test_slices_shrink_in_backward_when_room_has_gone(model):
-    batch = torch.randn(64, 4)
-    expected = torch.autograd.grad(model(batch).sum(), model[0].weight)[0]
-    with Tripwire(max_batch=32).on(model[0]) as wire, safe_cudnn() as guard:
-        loss = model(batch).sum()
-        wire.max_batch = 10
-        loss.backward()
-    torch.testing.assert_close(model[0].weight.grad, expected)
-    assert [incident.exact for incident in guard.incidents] == [True, True]
-
-
-def test_smaller_slices_in_backward_draw_what_the_batch_drew(model):
-    model[1].register_forward_hook(lambda module, args, output: output * (random.random() + np.random.rand()))
+@pytest.mark.parametrize("draws", [False, True])
+def test_slices_shrink_in_backward_when_room_has_gone(model, draws):
+    if draws:  # the new slices must get the numbers that the batch got
+        model[1].register_forward_hook(lambda module, args, output: output * (random.random() + np.random.rand()))
     batch = torch.randn(64, 4)
     seed()
     expected = torch.autograd.grad(model(batch).sum(), model[0].weight)[0]
