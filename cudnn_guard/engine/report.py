@@ -101,8 +101,7 @@ def log_held_lines() -> None:
 def _report(fault: Fault, plan: Plan[Any] | None) -> str:
     facts, error = _facts(fault, plan), environment.redact(fault.text[-_MAX_ERROR_TEXT:])
     findings = diagnose(error, facts)
-    tried = list(filter(fault.settings.allows, fault.tried))  # any other has only looked for the operation
-    action, reasons = (plan.action, []) if plan else text.why_not(tried, fault.reasons, fault.unrecoverable)
+    action, reasons = (plan.action, []) if plan else text.why_not(_tried(fault), fault.reasons, fault.unrecoverable)
     notes = [environment.redact(note) for note in (*reasons, *fault.notes)]
     incident = Incident(
         cause=findings[0].cause,
@@ -129,6 +128,11 @@ def _report(fault: Fault, plan: Plan[Any] | None) -> str:
     return summary
 
 
+def _tried(fault: Fault) -> list[str]:
+    """A remedy that is not allowed has only looked for the operation."""
+    return list(filter(fault.settings.allows, fault.tried))
+
+
 def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
     health, remedy, settings = fault.health, plan.remedy if plan else None, fault.settings
     model = fault.model() if fault.model else None
@@ -143,7 +147,7 @@ def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
         device_healthy=healthy,
         device_error=environment.redact(health.error) if health and health.error else None,
         cured_by=remedy if plan and not plan.by_chance else None,
-        not_cured_by=tuple(name for name in dict.fromkeys(fault.tried) if name not in (remedy, untold)),
+        not_cured_by=tuple(name for name in dict.fromkeys(_tried(fault)) if name not in (remedy, untold)),
         form=fault.audience.form,
         training=fault.training,
         options=tuple(name for name in ("host_memory", "check_indices") if getattr(settings, name)),

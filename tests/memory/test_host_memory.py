@@ -67,9 +67,10 @@ def test_no_more_than_the_option_allows(limit):
 
 
 def test_a_remedy_that_is_not_allowed_is_not_said_to_have_been_tried():
-    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+    with safe_cudnn() as guard, pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         survive(NoModules, "block", 0.01, **ONLY)
     assert "Tried host_memory in vain" in caught.value.__notes__[0]
+    assert guard.incidents[-1].to_dict()["facts"]["not_cured_by"] == ["host_memory"]
 
 
 def test_at_most_this_ranks_share_of_half_of_what_is_free(monkeypatch):
