@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 from tests.benchmark import chart
+from tests.benchmark.memory_workloads import LIBRARIES
 from tests.benchmark.sections import SECTIONS, WITHOUT_A_GPU, jobs, measure
 
 
@@ -26,7 +28,8 @@ def main():
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU", "with torch", torch.__version__)
     # Each job gets a process, since faults and remembered remedies must not reach the next.
     context, results, failed = multiprocessing.get_context("forkserver"), {}, False
-    context.set_forkserver_preload(["tests.benchmark.sections", "torch._dynamo"])
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a library that asks for a GPU must not start CUDA before a fork
+    context.set_forkserver_preload(["tests.benchmark.sections", "torch._dynamo", *LIBRARIES])
     for section in options.sections or possible:
         for arguments in jobs(section, options.seconds):
             try:

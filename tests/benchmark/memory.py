@@ -6,6 +6,7 @@ import gc
 import statistics
 import time
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -16,6 +17,7 @@ from tests.benchmark.memory_workloads import JOBS
 from tests.benchmark.timing import seconds
 
 SETTLING_STEPS = 20
+LOWEST_AIM = 1.3  # of a training job
 
 
 class Run:
@@ -29,10 +31,10 @@ class Run:
         self._start = copy.deepcopy({key: value.cpu() for key, value in self.model.state_dict().items()})
         self.optimizer = torch.optim.SGD([p for p in self.model.parameters() if p.requires_grad], 1e-6, momentum=0.9)
 
-    def step(self):
+    def step(self, *batch):
         self.optimizer.zero_grad()
         with torch.autocast("cuda", torch.bfloat16, self.autocast), torch.set_grad_enabled(self.job.trains):
-            result = self.job.run()
+            result = self.job.run(*batch)
         if self.job.trains:
             result.backward()
             self.optimizer.step()
@@ -81,13 +83,28 @@ def median_seconds(step, duration=0.5):
     return statistics.median(times)
 
 
+def busy_milliseconds(step):
+    """The GPU's, in one step. Copies overlap with kernels, and for the rest of the step it waits for the host."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        seconds(step)
+    found = {"kernels_ms": 0.0, "copies_ms": 0.0}
+    for event in profile.events():
+        if event.device_type == torch.autograd.DeviceType.CUDA:
+            crosses = event.name.startswith(("Memcpy HtoD", "Memcpy DtoH"))
+            found["copies_ms" if crosses else "kernels_ms"] += event.device_time / 1e3
+    return found
+
+
 def survive(run, form, share, timed=True):
     """The figures of one job under the guard."""
     kept, peak = run.measure()
     before, incidents = run.from_the_start(run.step), []
     figures = {"GiB": (peak - kept) / 2**30}
     bare = median_seconds(run.step) if timed else None
-    step = cudnn_guard(run.step, on_incident=incidents.append) if form == "decorator" else run.step
+    step = run.step if form == "block" else cudnn_guard(run.step, on_incident=incidents.append)
+    if form == "merge=":
+        joining = cudnn_guard(run.step, merge=lambda results, _: torch.cat(results), on_incident=incidents.append)
+        step = partial(joining, run.job.batch)
     block = safe_cudnn(on_incident=incidents.append) if form == "block" else contextlib.nullcontext()
     run.optimizer.zero_grad()
     with capped(kept + share * (peak - kept)), block:
@@ -100,6 +117,8 @@ def survive(run, form, share, timed=True):
         figures["settling_s"] = time.perf_counter() - start
         if timed:
             figures.update(bare_ms=bare * 1e3, time=median_seconds(step) / bare)
+        if timed and figures["time"] > LOWEST_AIM:
+            figures.update(busy_milliseconds(step))
         last = run.from_the_start(step)
     # Short of room for a workspace, torch itself changes cuDNN's engine for good. So there are two clean steps.
     after = run.from_the_start(run.step)
@@ -125,19 +144,28 @@ def by_hand(run):
         figures[f"{name}_memory"] = (torch.cuda.max_memory_allocated() - kept) / (peak - kept)
 
     measure("save_on_cpu", offloaded)
-    if hasattr(config := getattr(run.model, "config", None), "use_cache"):
-        config.use_cache = False
-    for block in run.job.blocks():
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-    if run.job.blocks():
-        measure("checkpoint", run.step)
+    with contextlib.ExitStack() as edits:
+        if hasattr(config := getattr(run.model, "config", None), "use_cache"):
+            edits.enter_context(mock.patch.object(config, "use_cache", False))
+        for block in run.job.blocks():
+            checkpointed = partial(checkpoint, block.forward, use_reentrant=False)
+            edits.enter_context(mock.patch.object(block, "forward", checkpointed))
+        if run.job.blocks():
+            measure("checkpoint", run.step)
     return figures
 
 
 def half_the_memory(name, form, autocast):
-    yield f"{name}{', bfloat16' if autocast else ''}, {form}", survive(Run(name, autocast), form, 0.5)
+    yield f"{_title(name, autocast)}, {form}", survive(Run(name, autocast), form, 0.5)
 
 
 def written_by_hand(name):
-    if (run := Run(name)).job.trains:
-        yield name, by_hand(run)
+    """Both precisions share a process, since pinning memory takes longer than the steps do."""
+    run = Run(name)
+    for autocast in (False, True) if run.job.trains else ():
+        run.autocast = autocast
+        yield _title(name, autocast), by_hand(run)
+
+
+def _title(name, autocast):
+    return f"{name}, bfloat16" if autocast else name

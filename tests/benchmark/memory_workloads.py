@@ -13,6 +13,7 @@ class Job:
     run: object  # gives the loss, or for inference the output
     trains: bool = True
     blocks: object = list  # those that a person would checkpoint
+    batch: object = None  # where `run` also takes a part of it
 
 
 def _classifier(model, rows, blocks):
@@ -89,11 +90,15 @@ def lora():
     return _language_model(model.train(), 4, 2048, [])
 
 
-def generate():
-    model = _llama(4000).eval()
+def generate(**sizes):
+    model = _llama(4000, **sizes).eval()
     ids = torch.randint(3, 4000, (96, 384))
     options = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False, "pad_token_id": 0}
-    return Job(model, lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options), trains=False)
+
+    def run(ids=ids):
+        return model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+
+    return Job(model, run, trains=False, batch=ids)
 
 
 class UNet(nn.Module):
@@ -163,5 +168,13 @@ JOBS = {
     "LoRA with checkpointing": lora,
     "BERT inference, 128 x 512": lambda: bert(trains=False),
     "Llama generate, batch 96": generate,
+    "Llama generate, a small cache": lambda: generate(num_key_value_heads=2),
     "VAE decoder, one image": vae_decoder,
 }
+LIBRARIES = [
+    "torchvision",
+    "timm",
+    "peft",
+    "torch_geometric.nn",
+    *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
+]

@@ -32,9 +32,11 @@ WITHOUT_A_GPU = ["cpu", "profile", "endurance"]
 def jobs(section, budget):
     if section == "memory-by-hand":
         return [(name,) for name in memory.JOBS]
-    if section.startswith("memory"):
-        forms = ("decorator", "block") if section == "memory" else ("block",)
-        return [(name, form, section != "memory") for name in memory.JOBS for form in forms]
+    if section == "memory-bfloat16":
+        return [(name, "block", True) for name in memory.JOBS]
+    if section == "memory":
+        both = [(name, form, False) for name in memory.JOBS for form in ("decorator", "block")]
+        return [*both, ("Llama generate, batch 96", "merge=", False)]
     if section != "rivals":
         return [(budget,)]
     # Whichever tool first loads cuDNN's kernels cures a full card for those that come after it.

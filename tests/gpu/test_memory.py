@@ -25,9 +25,14 @@ def job_under_a_cap(name, form, share):
     assert max(figures["first_step"], figures["difference"]) < max(1e-3, 3 * figures["engines"])
 
 
-@pytest.mark.parametrize("number", range(len(memory.JOBS)), ids=list(memory.JOBS))
-def test_a_quarter_of_the_memory(in_a_process, number):
-    in_a_process(job_under_a_cap, list(memory.JOBS)[number], ["block", "decorator"][number % 2], 0.25)
+@pytest.mark.parametrize("form", ["block", "decorator"])
+@pytest.mark.parametrize("name", memory.JOBS)
+def test_a_quarter_of_the_memory(in_a_process, name, form):
+    in_a_process(job_under_a_cap, name, form, 0.25)
+
+
+def test_generate_with_merge_calls_the_function_on_micro_batches(in_a_process):
+    in_a_process(job_under_a_cap, "Llama generate, batch 96", "merge=", 0.5)
 
 
 def mlp(width=4096, depth=8):
