@@ -54,6 +54,7 @@ HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
 Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
 ScriptModule: type = _find("jit.ScriptModule", None, slice)  # torch is dropping TorchScript
+ScriptMethod: type = _find("ScriptMethod", None, slice)  # its module keeps it as an attribute, from its first use on
 LoaderIterator: type = _find("utils.data.dataloader._BaseDataLoaderIter", "noticing a step's own loader", slice)
 _foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
 
@@ -477,6 +478,21 @@ without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = _fi
     "_C.DisableTorchFunction", None, contextlib.nullcontext
 )  # hides our looks at tensors from function modes and from subclasses
 CAN_PUSH_MODES = None not in (_push_mode, _pop_mode) and _BaseMode is not object
+_kept_text = ""  # of the latest error that has left one of our modes or kernels
+
+
+def _keep_text(error: Exception) -> None:
+    global _kept_text
+    _kept_text = str(error)
+
+
+def restore_text(error: BaseException) -> None:
+    """TorchScript's interpreter drops the text of an error that reaches it from Python, as from our modes."""
+    global _kept_text
+    kept, _kept_text = _kept_text, ""
+    text = str(error).rstrip() if kept and type(error) is RuntimeError else ""
+    if "TorchScript interpreter" in text and text.endswith("\nRuntimeError:"):
+        error.args = (f"{text} {kept}",)
 
 
 class DispatchMode(_BaseMode):  # type: ignore[misc]
@@ -489,7 +505,11 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         return False  # or the first operation would import Dynamo, which takes seconds
 
     def __torch_dispatch__(self, op: AtenOp, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return self.dispatch(op, args, kwargs or {})
+        try:
+            return self.dispatch(op, args, kwargs or {})
+        except Exception as error:
+            _keep_text(error)
+            raise
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -651,6 +671,9 @@ def add_kernel(
         switch(False)
         try:
             return kernel(partial(op.redispatch, keys.remove(key)), args, kwargs)
+        except Exception as error:
+            _keep_text(error)
+            raise
         finally:
             switch(True)
 

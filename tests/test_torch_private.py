@@ -134,6 +134,21 @@ def test_tracers_are_told_apart():
     assert seen == [True] * (3 + has_torchscript) + [False]
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_the_text_that_torchscript_drops_is_restored():
+    class Failing(private.DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            raise RuntimeError("the lost text")
+
+    scripted, x = torch.jit.script(nn.Tanh()), torch.ones(1)
+    with pytest.raises(RuntimeError) as caught, Failing().pushed():
+        scripted(x)
+    private.restore_text(caught.value)
+    assert str(caught.value).count("RuntimeError: the lost text") == 1
+    assert type(scripted.forward) is private.ScriptMethod
+
+
 def test_dynamo_keeps_out_of_hidden_code():
     def hidden(x):
         return x + torch.compiler.is_dynamo_compiling()

@@ -163,6 +163,7 @@ def recognise(error: BaseException, operation_kind: str | None = None) -> FaultK
     if not isinstance(error, RuntimeError) and not type(error).__module__.startswith("torch"):
         return None
     try:
+        torch_private.restore_text(error)
         return FaultKind.MEMORY if type(error).__name__ == "OutOfMemoryError" else classify(str(error), operation_kind)
     except Exception:  # a broken __str__
         return None

@@ -95,7 +95,9 @@ class Place:
         return any(_raisers.get(owner) for owner in self.origin.owners)
 
     def _same(self, old: Any, new: Any) -> bool:
-        return old is new or (type(old) is type(new) and is_constant(old) and is_constant(new) and old == new)
+        if old is new or (old is ABSENT and type(new) is torch_private.ScriptMethod):
+            return True
+        return type(old) is type(new) and is_constant(old) and is_constant(new) and bool(old == new)
 
     def _is_a_log(self, now: dict[Any, Any], changes: dict[Any, Any]) -> bool:
         return self.counts_failures() and not holds_tensors([*self.saved.values(), *now.values()])
@@ -131,9 +133,10 @@ class DictPlace(Place):
                 self.holder[key] = self._plain_type().pop(self.holder, key)
 
     def _is_untouched(self) -> bool:
-        """As nearly all are. This test runs in C."""
+        """As nearly all are. This test runs in C. TorchScript's tables have `keys`, but cannot be iterated."""
         now, saved = self.holder, self.saved
-        return len(now) == len(saved) and all(map(operator.is_, (*now, *now.values()), (*saved, *saved.values())))
+        pairs = map(operator.is_, (*now.keys(), *now.values()), (*saved, *saved.values()))
+        return len(now) == len(saved) and all(pairs)
 
     def _plain_type(self) -> Any:
         """A subclass may forbid removal."""

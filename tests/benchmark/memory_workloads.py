@@ -171,10 +171,9 @@ JOBS = {
     "Llama generate, a small cache": lambda: generate(num_key_value_heads=2),
     "VAE decoder, one image": vae_decoder,
 }
-LIBRARIES = [
+LIBRARIES = [  # those that can be imported before a fork
     "torchvision",
     "timm",
     "peft",
-    "torch_geometric.nn",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("bert", "gpt2", "llama")),
 ]
