@@ -1,7 +1,7 @@
 """The retry loop: the best plan that any remedy has left, again and again, until one works.
 
 1. Exact plans go before inexact ones, and among those the cheapest goes first. A kind of plan whose failed
-   attempts have taken long goes after the others.
+   attempts have taken long goes after the others. Its first does not count if it ran, since that also sets things up.
 2. A plan is tried on top of those that are remembered for the target, unless it replaces them.
 3. Short of memory, a level leaves out the plans that cost more than what an outer level can try, or is trying.
 """
@@ -170,7 +170,8 @@ class _Search:
             if fault.error is None:  # declared a success earlier on
                 raise
             scope.retrying = self._outer
-            fault.wasted[type(plan)] += time.monotonic() - start
+            if isinstance(error, NotApplicable) or fault.last(type(plan)) is not None:
+                fault.wasted[type(plan)] += time.monotonic() - start
             inner = [other for other in scope.escalated if other.error is error]
             scope.escalated[:] = [other for other in scope.escalated if other not in inner]
             if not self._fail(error, inner):
