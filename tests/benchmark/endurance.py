@@ -1,6 +1,7 @@
 """Whether anything grows with the number of steps."""
 
 import os
+import queue
 import random
 from pathlib import Path
 
@@ -13,14 +14,15 @@ from tests.benchmark.timing import seconds
 
 
 class Greedy(nn.Module):
-    """Once armed, it really asks for more memory than there is."""
+    """It really asks for what it is sent. A rollback would put back an attribute, but leaves a queue alone."""
 
-    armed = False
+    def __init__(self):
+        super().__init__()
+        self.requests = queue.SimpleQueue()
 
     def forward(self, x):
-        if self.armed:
-            self.armed = False
-            x.new_empty(2**50)
+        if not self.requests.empty():
+            x.new_empty(self.requests.get())
         return x
 
 
@@ -38,7 +40,7 @@ def endurance(budget):
         optimizer.step()
 
     def hundred():
-        model[2].armed = True
+        model[2].requests.put(2**50)
         for _ in range(100):
             step(torch.randn(shapes.randint(2, 40), 2, shapes.randint(2, 12), device=device))
 

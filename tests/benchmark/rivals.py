@@ -167,7 +167,7 @@ def one_fault(name, tools):
             try:
                 result, step = TOOLS[tool](task)
                 results[tool], once = result.cpu(), seconds(step)
-                row[tool] = (once if once > 0.2 else seconds(step, 5)) * 1e3
+                row[tool] = (once if once > 1 else min(seconds(step, 3) for _ in range(3))) * 1e3
             except ImportError:
                 row[tool] = "not installed"
             except Exception:
