@@ -90,6 +90,7 @@ def _begin(
     current.model = call.index.modules[0]
     for step in current.steps:
         step.see_model(call)
+    call.start()
     return call, known
 
 

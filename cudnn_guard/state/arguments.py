@@ -24,21 +24,27 @@ from cudnn_guard.state.trees import Arguments
 
 CHANGED = "the model's inputs have been changed in place"
 _MAX_PLACES = 1024
+_CACHES = "transformers.cache_utils"
 
 
 class ArgumentState:
     """The containers among a call's arguments, as they were. Their tensors are held weakly, since a cache that the
     call replaces would otherwise take twice its memory."""
 
-    __slots__ = ("others", "places", "versions")
+    __slots__ = ("_caches", "_places", "others", "versions")
 
     def __init__(self, arguments: Arguments, inputs: list[Tensor]) -> None:
         self.versions = tensors.Versions(inputs)
-        self.places: list[Place] = []
+        self._places: list[Place] = []
+        self._caches: list[tuple[weakref.ref[Any], list[Place]]] = []
         self.others: list[tuple[Any, Origin]] = []  # callbacks, modules, arrays and the like, which an audit watches
         for value in (*arguments[0], *arguments[1].values()):
             if not isinstance(value, trees.PLAIN_LEAVES):
-                self._visit(value, trees.MAX_DEPTH - 2)
+                self._visit(value, trees.MAX_DEPTH - 2, self._places_for(value))
+
+    @property
+    def places(self) -> list[Place]:
+        return [*self._places, *(place for _, places in self._caches for place in places)]
 
     def have_changed(self) -> bool:
         try:
@@ -62,21 +68,28 @@ class ArgumentState:
             if isinstance(place, GeneratorPlace):
                 place.restore()
 
-    def _visit(self, value: Any, depth: int) -> None:
-        children = trees.branches(value) if depth > 0 and len(self.places) < _MAX_PLACES else None
+    def _places_for(self, argument: Any) -> list[Place]:
+        """Those of transformers' caches go with the cache, or a step would hold the memory of its first `generate`."""
+        if type(argument).__module__ != _CACHES:
+            return self._places
+        places: list[Place] = []
+        self._caches.append((weakref.ref(argument, lambda _: places.clear()), places))
+        return places
+
+    def _visit(self, value: Any, depth: int, places: list[Place]) -> None:
+        children = trees.branches(value) if depth > 0 and len(places) < _MAX_PLACES else None
         if children is None:
-            self.places += [GeneratorPlace(value, ARGUMENTS)] if is_generator(value) else []
+            places += [GeneratorPlace(value, ARGUMENTS)] if is_generator(value) else []
             self.others.append((value, ARGUMENTS))
             return
-        holder = value if isinstance(value, (list, dict)) else getattr(value, "__dict__", None)
-        if holder is not None:
+        if (holder := holder_of(value)) is not None:
             place = (SequencePlace if isinstance(holder, list) else DictPlace)(holder, ARGUMENTS)
-            appends = type(value).__name__ == "DynamicLayer" and type(value).__module__ == "transformers.cache_utils"
+            appends = type(value).__name__ == "DynamicLayer" and type(value).__module__ == _CACHES
             place.saved = {key: _weakly(child, appends) for key, child in place.saved.items()}
-            self.places.append(place)
+            places.append(place)
         for child in children.values():
             if not isinstance(child, trees.PLAIN_LEAVES):
-                self._visit(child, depth - trees.cost(value))
+                self._visit(child, depth - trees.cost(value), places)
 
     def _resolved(self, place: Place) -> Place:
         if isinstance(place, GeneratorPlace):
@@ -84,6 +97,11 @@ class ArgumentState:
         now, resolved = place.read(), copy.copy(place)
         resolved.saved = {key: _strongly(saved, now.get(key, ABSENT)) for key, saved in place.saved.items()}
         return resolved
+
+
+def holder_of(container: Any) -> Any:
+    """The list or dictionary that holds its children, if they can be exchanged."""
+    return container if isinstance(container, (list, dict)) else getattr(container, "__dict__", None)
 
 
 class _WeakTensor:
@@ -106,7 +124,7 @@ class _WeakTuple:
 
 def _weakly(value: Any, appends: bool) -> Any:
     if isinstance(value, Tensor):
-        return _WeakTensor(value, appends) if value.numel() else value
+        return _WeakTensor(value, appends) if value.dim() and value.numel() else value
     return _WeakTuple(value) if isinstance(value, tuple) and trees.tensors(value) else value
 
 

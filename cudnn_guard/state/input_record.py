@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from itertools import islice
 
 import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import tensors, trees
+from cudnn_guard.state import tensors
 from cudnn_guard.state.checksums import corner
 from cudnn_guard.state.model_call import ModelCall
 
@@ -75,5 +74,5 @@ def _plain_values(call: ModelCall) -> list[str | float]:
     args, kwargs = call.arguments
     if all(isinstance(value, Tensor) for value in args) and not kwargs:
         return []
-    texts = (leaf for leaf in islice(trees.walk(call.arguments), trees.MAX_ITEMS) if isinstance(leaf, str))
+    texts = (leaf for leaf in call.leaves() if isinstance(leaf, str))
     return [*texts, *(value for value in (*args, *kwargs.values()) if isinstance(value, (int, float)))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class ModelCall:
     ) -> None:
         self.module, self.run, self.eager, self.arguments = module, run, eager, arguments
         self.index = index = index_of(module)
+        self._leaves: Sequence[Any] | None = trees.argument_leaves(*arguments)
         inputs = self.inputs()
         self.modes = current_modes(module.training)
         self.records_graph = self.modes[1]
@@ -70,8 +71,15 @@ class ModelCall:
         except Exception as problem:  # such as no memory at all
             self.retry_blocker = f"the model's state could not be copied before the call ({type(problem).__name__})"
 
+    def start(self) -> None:
+        """Until now the arguments have stood still, and were read only once. A cache makes that costly."""
+        self._leaves = None
+
+    def leaves(self) -> Sequence[Any]:
+        return trees.argument_leaves(*self.arguments) if self._leaves is None else self._leaves
+
     def inputs(self) -> list[Tensor]:
-        return trees.argument_tensors(*self.arguments)
+        return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
 
     def note_collectives(self) -> None:
         """The forward pass has ended, in one way or the other."""
