@@ -26,7 +26,7 @@ from cudnn_guard.engine.scope import SavedScope, Scope, run_in_model
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import dry_run_backward
 from cudnn_guard.levels.resume_backward import APPROXIMATE
-from cudnn_guard.microbatch import batch_dims, counts, headroom, probe_run
+from cudnn_guard.microbatch import batch_dims, counts, filled, headroom, probe_run
 from cudnn_guard.microbatch.grad_sums import GradSums
 from cudnn_guard.microbatch.probe import Verdict
 from cudnn_guard.microbatch.running_stats import RunningStats
@@ -73,6 +73,10 @@ class MicroBatchCall:
 
     def forward(self, arguments: Arguments, first_use: bool, exact: bool) -> Any:
         """At the `first_use`, one micro-batch also runs backward, so that a size that will not fit fails here."""
+        filled.check_apart(arguments, self.verdict.filled, self.rollback.snapshot)
+        return filled.write_back(arguments, self.verdict.filled, self._forward(arguments, first_use, exact))
+
+    def _forward(self, arguments: Arguments, first_use: bool, exact: bool) -> Any:
         device_memory.dispensable.clear()  # an earlier call's graph has the room that these need
         torch.clear_autocast_cache()  # its casts are nodes of an earlier call's graph
         verdict, statistics = self.verdict, RunningStats([self.rollback.snapshot.index])
@@ -152,6 +156,7 @@ class MicroBatchCall:
                 RandomState.capture(python=False), python=first.python, numpy=first.numpy
             )
         self._randoms[first_row].restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
+        part = filled.with_copies(part, self.verdict.filled)
         return run_in_model(self._run, part, guards_ops=self._guards_ops or guards_ops)
 
     def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:

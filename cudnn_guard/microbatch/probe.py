@@ -19,6 +19,7 @@ from cudnn_guard.engine.scope import Scope
 from cudnn_guard.microbatch import batch_dims, candidates, replica, shape_trace
 from cudnn_guard.microbatch.across_rows import Check, MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import SAME, SAMPLES, BatchDims, Unsplittable
+from cudnn_guard.microbatch.filled import Filled
 from cudnn_guard.microbatch.probe_run import ProbeResult, ProbeRunner
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.checksums import are_finite
@@ -39,6 +40,7 @@ class Verdict:
     batch: int
     inputs: BatchDims
     outputs: BatchDims
+    filled: Filled
     smallest: int = 1  # rows
     caveats: list[str] = field(default_factory=list)  # how the output would differ, whichever modules are split
     side_effect: str | None = None  # a caveat that is avoided by running this module whole, and splitting its children
@@ -153,7 +155,7 @@ def _by_shapes(module: Module, arguments: Arguments, batch: int, inputs: BatchDi
         return None
     with contextlib.suppress(_WrongGuess, Unsplittable, RuntimeError):
         if (outputs := _infer(two.output, one.output, 2)) is not None:
-            return Verdict(batch, inputs, outputs)
+            return Verdict(batch, inputs, outputs, two.filled)
     return None
 
 
@@ -175,8 +177,8 @@ class _Experiment:
         outputs = _infer(together.output, fewer.output, count)
         if outputs is None:
             raise _WrongGuess("no output has a batch dimension")
-        verdict = Verdict(self.batch, self.inputs, outputs, check=together.across.check, changes=together.changes)
-        verdict.saw_graph = self.graph
+        verdict = Verdict(self.batch, self.inputs, outputs, together.filled)
+        verdict.check, verdict.changes, verdict.saw_graph = together.across.check, together.changes, self.graph
         for place, kept in together.state.items():
             if not all(batch_dims.agree(kept, other.state.get(place), SAME) for other in (alone, fewer)):
                 if trees.tensors(kept):

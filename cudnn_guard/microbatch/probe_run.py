@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import weakref
 from collections import defaultdict
@@ -15,12 +14,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
+from cudnn_guard.microbatch import filled
 from cudnn_guard.microbatch.across_rows import AcrossRows, MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import Unsplittable
+from cudnn_guard.microbatch.filled import Filled
 from cudnn_guard.microbatch.probe_mode import ProbeMode, PythonReads
 from cudnn_guard.microbatch.replica import Replica
 from cudnn_guard.state import graphs, tensors, trees
-from cudnn_guard.state.arguments import ArgumentState
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import ModuleIndex
 from cudnn_guard.state.places import GeneratorPlace, Place, Source
@@ -46,6 +46,7 @@ class ProbeResult:
     saw_chance: bool
     draws_in_python: bool
     changes: frozenset[str]
+    filled: Filled
 
 
 class ProbeRunner:
@@ -92,8 +93,10 @@ class ProbeRunner:
         inputs = trees.tensors(arguments)
         hooks, first_node = torch_private.users_hook_count(), next_node_number(self.replica.module)
         mode = ProbeMode(tensors.storages((*inputs, *self.replica.own_tensors)), across, poisoned)
-        with left_unchanged(arguments), mode.pushed(), PythonReads(across):
-            output = self.replica(arguments)
+        with filled.watching(arguments) as find_filled:
+            with mode.pushed(), PythonReads(across):
+                output = self.replica(arguments)
+            fills = find_filled(output)
         if torch_private.users_hook_count() != hooks:
             raise Unsplittable("its forward registers hooks, which would see a part of the batch")
         state = self.state()
@@ -110,20 +113,7 @@ class ProbeRunner:
         changes, draws = frozenset(name for name, _ in changed_state(self._rollback.snapshot)), self.has_drawn()
         state["a buffer"] = [tensor.clone() for tensor in self.replica.own_tensors]
         output = trees.map_tensors(Tensor.detach, output)
-        return ProbeResult(output, state, gradients, across, mode.saw_chance, draws, changes)
-
-
-@contextlib.contextmanager
-def left_unchanged(arguments: Arguments) -> Iterator[None]:
-    """Around a run on a copy of the arguments. A micro-batch gets a copy too, so a change to it would be lost."""
-    given = ArgumentState(arguments, trees.tensors(arguments))
-    reached = Snapshot(ModuleIndex([]), thorough=True, more=given.others)
-    try:
-        yield
-        if given.have_changed() or any(changed_state(reached)):
-            raise Unsplittable("it changes its inputs in place")
-    finally:
-        reached.restore()  # generators and callbacks are not copied with the rest
+        return ProbeResult(output, state, gradients, across, mode.saw_chance, draws, changes, fills)
 
 
 def next_node_number(module: Module) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import re
 import statistics
 import time
 from functools import partial
@@ -85,7 +86,7 @@ def median_seconds(step, duration=0.5):
 
 def busy_milliseconds(step):
     """The GPU's, in one step. Copies overlap with kernels, and for the rest of the step it waits for the host."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
         seconds(step)
     found = {"kernels_ms": 0.0, "copies_ms": 0.0}
     for event in profile.events():
@@ -125,6 +126,8 @@ def survive(run, form, share, timed=True):
     figures["first_step"] = min(difference(before, first), difference(after, first))
     figures.update(difference=difference(after, last), engines=difference(before, after))
     remedies = "+".join(dict.fromkeys(each.remedy or "none" for each in incidents))
+    if counts := [found[1] for each in incidents if (found := re.search(r"(\d+) micro-batches", each.action))]:
+        figures["micro_batches"] = int(counts[-1])
     return {"remedy": remedies, "exact": all(each.exact for each in incidents), **figures}
 
 

@@ -1,0 +1,86 @@
+"""An argument that a module gets empty, fills and returns, as it does a key-value cache at the start of `generate`.
+
+Each micro-batch fills its own copy. The copies are joined as a part of the output, and that goes into the original.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from cudnn_guard.microbatch.batch_dims import Unsplittable
+from cudnn_guard.state import trees
+from cudnn_guard.state.arguments import ArgumentState, holder_of
+from cudnn_guard.state.module_index import ModuleIndex
+from cudnn_guard.state.snapshot import Snapshot
+from cudnn_guard.state.trees import Arguments
+
+Filled = dict[int | str, Any]  # by an argument's position or name, its key in the output
+
+
+@contextlib.contextmanager
+def watching(arguments: Arguments) -> Iterator[Callable[[Any], Filled]]:
+    """Around a run on a copy of the arguments, whose output goes to the function. Any other change would be lost."""
+    given = _by_key(arguments)
+    states = {key: ArgumentState(((value,), {}), trees.tensors(value)) for key, value in given.items()}
+    empty = {key for key, value in given.items() if not any(t.dim() and t.numel() for t in trees.tensors(value))}
+    reached = Snapshot(ModuleIndex([]), thorough=True, more=[each for s in states.values() for each in s.others])
+
+    def find(output: Any) -> Filled:
+        returned = {id(child): key for key, child in (trees.branches(output) or {}).items()}
+        changed = [key for key, state in states.items() if state.have_changed()]
+        kept = (key in empty and id(given[key]) in returned and not states[key].versions.changed() for key in changed)
+        if not all(kept) or any(reached.changes()) or reached.written():
+            raise Unsplittable("it changes its inputs in place")
+        return {key: returned[id(given[key])] for key in changed}
+
+    try:
+        yield find
+    finally:
+        reached.restore()  # generators and callbacks are not copied with the rest
+
+
+def check_apart(arguments: Arguments, filled: Filled, snapshot: Snapshot) -> None:
+    """A module that reaches the original in another way would not find there what it has put into the copy."""
+    given = _by_key(arguments)
+    own = {id(place.holder) for place in ArgumentState((tuple(given[key] for key in filled), {}), []).places}
+    if own and any(id(place.holder) in own for place in snapshot.places):
+        raise Unsplittable("it fills an argument that is also a part of its state")
+
+
+def with_copies(arguments: Arguments, filled: Filled) -> Arguments:
+    def copied(key: int | str, value: Any) -> Any:
+        return trees.copy_tree(value, lambda tensor: tensor) if key in filled else value
+
+    args, kwargs = arguments
+    return tuple(copied(*each) for each in enumerate(args)), {key: copied(key, value) for key, value in kwargs.items()}
+
+
+def write_back(arguments: Arguments, filled: Filled, output: Any) -> Any:
+    """The output, with the original arguments in it."""
+    if not filled:
+        return output
+    given, children = _by_key(arguments), trees.branches(output) or {}
+    originals = {place: _updated(given[key], children[place]) for key, place in filled.items()}
+    return trees.rebuild(output, {**children, **originals})
+
+
+def _updated(old: Any, new: Any) -> Any:
+    """Containers stay the objects that they are, since the caller may hold any of them."""
+    before, after = trees.branches(old), trees.branches(new)
+    if old is new or type(old) is not type(new) or before is None or after is None or holder_of(old) is None:
+        return new
+    holder, merged = holder_of(old), {key: _updated(before.get(key), child) for key, child in after.items()}
+    if isinstance(holder, list):
+        holder[:] = merged.values()
+        return old
+    for key in holder.keys() - merged.keys():
+        del holder[key]
+    for key, child in merged.items():
+        holder[key] = child
+    return old
+
+
+def _by_key(arguments: Arguments) -> dict[int | str, Any]:
+    return dict((*enumerate(arguments[0]), *arguments[1].items()))
