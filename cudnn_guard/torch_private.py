@@ -572,6 +572,24 @@ def decompose(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return op.decompose(*args, **kwargs)
 
 
+_FILLS_ZEROS = {
+    ("IndexSelectBackward0", aten("index_add")): aten("index_add_"),
+    ("GatherBackward0", aten("scatter_add")): aten("scatter_add_"),
+    ("IndexBackward0", aten("index_put")): aten("index_put_"),
+}
+
+
+def in_place_without_a_mode(op: AtenOp) -> AtenOp | None:
+    """These derivatives fill a new tensor of zeros. Under a dispatch mode they fill a copy of it, and so need two."""
+    node = None if torch.is_grad_enabled() else current_node()
+    if node is None or (in_place := _FILLS_ZEROS.get((node.name(), op))) is None:
+        return None
+    frame = sys._getframe()
+    while frame.f_back is not None and frame.f_back.f_code.co_name != RUN_BACKWARD:
+        frame = frame.f_back
+    return in_place if frame.f_code is DispatchMode.__torch_dispatch__.__code__ else None  # or a hook has called it
+
+
 def as_cudnn_packs_it(log_sum_exp: Tensor) -> Tensor:
     """Flash attention has it by head and token. So has cuDNN's kernel, since `varlen_attn` uses that."""
     return log_sum_exp if torch.__version__ >= "2.14.0.dev0" else log_sum_exp.T.contiguous().unsqueeze(-1)

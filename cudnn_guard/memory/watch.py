@@ -29,6 +29,7 @@ from cudnn_guard.torch_private import AtenOp
 
 _MAX_GROWTHS = 4  # for one operation
 _UNITS = ("bytes", "KiB", "MiB", "GiB")
+_NEW_ZEROS = torch_private.aten("new_zeros")
 
 
 def is_possible(target: Target | None) -> bool:
@@ -57,6 +58,7 @@ class Watch(torch_private.DispatchMode):
         self._budget, self._grow, self._thread = budget, grow, threading.get_ident()
         self._reserve = workspace.Reserve()
         self._may_chunk = settings.allows("split_batch") or grow is not None
+        self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
 
     @contextlib.contextmanager
     def watching(self, on: bool = True, reserve_on: torch.device | None = None) -> Iterator[None]:
@@ -71,6 +73,9 @@ class Watch(torch_private.DispatchMode):
             self._reserve = workspace.Reserve()
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        zeros, self._zeros = self._zeros, None
+        if zeros and args and type(args[0]) is Tensor and zeros in tensors.storages([args[0]]):
+            op = torch_private.in_place_without_a_mode(op) or op
         undo = _undo(op, args, kwargs)
         if undo is None:
             return op(*args, **kwargs)
@@ -86,6 +91,8 @@ class Watch(torch_private.DispatchMode):
             self._budget.chunked.add(op)
             run = partial(workspace.product_in_chunks, op, args, kwargs, self._reserve)
         result, start = self._persist(run, undo)
+        if op is _NEW_ZEROS and tensors.is_plain(result):
+            self._zeros = torch_private.storage_id(result)
         if run is not whole:
             self._reserve.take()
         if overflow.pools and not getattr(op, "is_view", False):
