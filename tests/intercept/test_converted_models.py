@@ -14,6 +14,7 @@ from tests.training import Guarding, both_forms
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+needs_training_ir = pytest.mark.skipif(torch.__version__ < "2.7", reason="an exported batch norm cannot train there")
 
 
 def loaded(model, x):
@@ -28,7 +29,7 @@ TORCHSCRIPT = [
     pytest.param(loaded, id="load", marks=needs_torchscript),
 ]
 FX = pytest.param(lambda model, x: torch.fx.symbolic_trace(model), id="fx")
-EXPORT = pytest.param(lambda model, x: torch.export.export(model, (x,)).module(), id="export")
+EXPORT = pytest.param(lambda model, x: torch.export.export(model, (x,)).module(), id="export", marks=needs_training_ir)
 
 
 def under_half_the_memory(form, build, training, **options):
