@@ -122,7 +122,7 @@ def inject(
         if layer is not None:
             stack.enter_context(layer.register_forward_pre_hook(mode.enter_layer, with_kwargs=True))
             stack.enter_context(layer.register_forward_hook(mode.leave_layer, with_kwargs=True, always_call=True))
-        stack.enter_context(mode)
+        stack.enter_context(mode.entered())
         yield mode.injection
 
 

@@ -478,6 +478,8 @@ without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = _fi
     "_C.DisableTorchFunction", None, contextlib.nullcontext
 )  # hides our looks at tensors from function modes and from subclasses
 CAN_PUSH_MODES = None not in (_push_mode, _pop_mode) and _BaseMode is not object
+_entered_lock = threading.Lock()
+_entered_modes: list[DispatchMode] = []
 _kept_text = ""  # of the latest error that has left one of our modes or kernels
 
 
@@ -528,6 +530,20 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
             yield
         finally:
             self.pop()
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        """As `with`, which also sets the flags that keep compiled code eager, but safe in threads.
+
+        Each mode restores the flags that it found. So the latest to enter does the leaving, or they would stay set.
+        """
+        with _entered_lock:
+            _entered_modes.append(self.__enter__())
+        try:
+            yield
+        finally:
+            with _entered_lock:
+                _entered_modes.pop().__exit__(None, None, None)
 
 
 hide_from_dynamo(DispatchMode.__torch_dispatch__.__code__, callees_too=True)

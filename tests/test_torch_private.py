@@ -1,6 +1,7 @@
 """Each private torch API that the guard uses still does what the guard expects of it."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import torch_private as private
 from cudnn_guard.intercept import installation
 from cudnn_guard.ops import registry
+from cudnn_guard.testing import inject
 from tests.training import needs_held_saves
 
 
@@ -118,6 +121,17 @@ def test_compilations_are_counted():
     before = private.compiled_frames()
     torch.compile(lambda x: x + 2, backend="eager")(torch.ones(1))
     assert private.compiled_frames() > before
+
+
+def test_modes_that_threads_leave_out_of_order_restore_torchs_flags(monkeypatch):
+    monkeypatch.setattr("torch.utils._python_dispatch._is_in_torch_dispatch_mode", False)  # torch 2.4's tracers leak it
+    first, second = inject("no_engine"), inject("no_engine")
+    with ThreadPoolExecutor(1) as other:
+        with first:
+            other.submit(second.__enter__).result()
+        assert is_in_torch_dispatch_mode() and nn.Conv1d(1, 1, 1)(torch.ones(1, 1, 1)).shape == (1, 1, 1)
+        other.submit(second.__exit__, None, None, None).result()
+    assert not is_in_torch_dispatch_mode()
 
 
 def test_tracers_are_told_apart():
