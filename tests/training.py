@@ -16,6 +16,7 @@ ENGINE = "GET was unable to find an engine to execute this computation"
 SLICES = ("release_memory", "split_batch")  # for tests that are about micro-batches
 both_forms = pytest.mark.parametrize("form", ["decorator", "block"])
 needs_held_saves = pytest.mark.skipif(not torch_private.CAN_READ_SAVED_TENSOR_HOOKS, reason="needs torch 2.8")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 runs on the CPU from torch 2.7")
 
 
 def seed(number=0):

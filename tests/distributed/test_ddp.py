@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from cudnn_guard import safe_cudnn
 from cudnn_guard.testing import inject
 from tests.distributed.processes import run_ranks
-from tests.training import Guarding, Tripwire, convnet, images, plainnet, seed
+from tests.training import Guarding, Tripwire, convnet, images, needs_fsdp2, plainnet, seed
 
 SETUPS = {
     "plain": {},
@@ -187,7 +187,7 @@ def sharded(rank):
     return run(lambda net: Tripwire(skip=1, max_batch=0).on(net[4]))
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
+@needs_fsdp2
 def test_fsdp_recovers_at_the_operation_and_otherwise_gives_up(tmp_path):
     _, failed = run_ranks(tmp_path, sharded)
     assert "CUDA out of memory" in failed and "sharded" in failed

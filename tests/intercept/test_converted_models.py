@@ -14,7 +14,7 @@ from tests.training import Guarding, both_forms
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
-needs_training_ir = pytest.mark.skipif(torch.__version__ < "2.7", reason="an exported batch norm cannot train there")
+needs_training_ir = pytest.mark.skipif(torch.__version__ < "2.6", reason="an exported batch norm cannot train there")
 
 
 def loaded(model, x):

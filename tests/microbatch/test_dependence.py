@@ -144,7 +144,7 @@ def subclass(net, x):
         (per_sample, SLICED, {"refused"}),
         pytest.param(
             *(subclass, SLICED, {"flagged"}),
-            marks=pytest.mark.skipif(torch.__version__ < "2.5", reason="`as_subclass` fails under an injected fault"),
+            marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="`as_subclass` fails under an injected fault"),
         ),
     ],
 )

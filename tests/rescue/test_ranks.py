@@ -16,6 +16,7 @@ from cudnn_guard import Rescue
 from cudnn_guard.rescue import interval
 from tests.rescue.processes import DEADLINE, run, started, status, wait_for
 from tests.rescue.training import FORMS, Run, held, listed
+from tests.training import needs_fsdp2
 
 STEPS = 10
 
@@ -142,7 +143,7 @@ def test_one_damaged_file_takes_every_rank_back(tmp_path):
     assert resume(tmp_path, 2, Replicated, "with") == 5
 
 
-@pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 is public from torch 2.6")
+@needs_fsdp2
 def test_fsdp2_resumes_from_its_shards(tmp_path):
     crash(tmp_path, 2, Sharded, "with")
     assert resume(tmp_path, 2, Sharded, "with") == 6
