@@ -28,6 +28,12 @@ def _nothing_compiled():
 
 
 @pytest.fixture
+def has_known_bug():
+    """Whether the doctor must warn of the installed cuDNN or torch, even with no GPU."""
+    return 90800 <= (torch.backends.cudnn.version() or 0) < 91500 or torch.__version__.startswith("2.5.0")
+
+
+@pytest.fixture
 def logs():
     """The text of each log record."""
     records = []

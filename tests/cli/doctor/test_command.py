@@ -62,7 +62,9 @@ def report_of(doctor, *arguments):
     return report
 
 
-def test_a_machine_without_a_gpu_is_clean_and_says_what_was_not_tested(doctor):
+def test_a_machine_without_a_gpu_is_clean_and_says_what_was_not_tested(doctor, has_known_bug):
+    if has_known_bug:
+        pytest.skip("the installed cuDNN or torch has a known bug")
     report = report_of(doctor)
     assert (report["format_version"], report["causes"]) == (1, [])
     assert "cuDNN was not tested" in report["summary"]
