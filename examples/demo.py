@@ -96,6 +96,7 @@ if __name__ == "__main__":
     logger.remove()
     logger.add(print_briefly)
     torch.backends.cudnn.allow_tf32 = False  # to compare with the CPU
+    torch.set_num_threads(1)  # on a busy machine, the CPU's threads would wait for each other at each step of the LSTM
     show("1. A cuDNN error", long_sequence, inject("not_supported"))
     show("2. A wrong result", impossible_transcript, inject("wrong_values"))
     show("3. Half the memory that training needs", deep_network, inject("out_of_memory", max_bytes=cap_memory()))
