@@ -88,8 +88,8 @@ def set_aside(settings: Settings) -> None:
 
 
 def after_model(call: ModelCall, output: Any, scope: Scope) -> None:
-    if overflow.pools:
-        review(scope, is_over=not call.records_graph)
+    if overflow.pools:  # the first inference at a size may also be the last, with no later review
+        review(scope, is_over=not call.records_graph, wait=not (call.records_graph or call.warmed_up))
     if not call.warmed_up and not scope.repeatable_steps() and (needs := loss_bytes(output)):
         _stand_by(needs[0][1], [size for size, _ in needs], scope, _for_one_pass)
 
@@ -115,13 +115,14 @@ def last_resort(roots: Sequence[Any], scope: Scope) -> contextlib.AbstractContex
     return contextlib.nullcontext()
 
 
-def review(scope: Scope, optimizer: Optimizer | None = None, is_over: bool = True) -> None:
+def review(scope: Scope, optimizer: Optimizer | None = None, is_over: bool = True, wait: bool = False) -> None:
     """Report a pool that stood by and was used, and have the model need it less. Give back one that was not."""
     if scope.retrying is not None or scope.dry_run or health.is_capturing():
         return
     for pool in list(overflow.pools.values()):
         holders = [ref() for ref, _ in list(pool.holders.entries.values())]
-        if not pool.was_used():
+        is_last_look = bool(pool.holders.get(optimizer) or (is_over and pool.holders.get(_for_one_pass)))
+        if not pool.was_used(wait or is_last_look):
             pool.holders.entries.pop(id(optimizer), None)
         elif any(isinstance(each, (_Standby, Optimizer)) for each in holders) and scope.settings.allows("host_memory"):
             _adopt(pool, _Overflowed(scope, pool.device))

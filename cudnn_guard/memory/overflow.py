@@ -107,8 +107,13 @@ class Pool:
         address = tensor.untyped_storage().data_ptr()
         return any(0 <= address - start < size for start, size in self._segments.items())
 
-    def was_used(self) -> bool:
-        """The allocator hands a segment out from its start, where a mark lies until then. This does not synchronise."""
+    def was_used(self, wait: bool = False) -> bool:
+        """The allocator hands a segment out from its start, where a mark lies until a kernel writes there.
+
+        The host may be ahead of that kernel, so a "no" is certain only with `wait`.
+        """
+        if wait and not self.was_used():
+            torch.cuda.current_stream(self.device).synchronize()
         return any(ctypes.c_uint64.from_address(start).value != _UNTOUCHED for start in self._segments)
 
     def allocated(self) -> int:

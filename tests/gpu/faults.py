@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 SLICES = ("release_memory", "disable_cudnn", "split_batch")  # `remedies=` for the tests that are about slices
+BUSY_SECONDS = 6
 
 
 def errata(directory, *operations):
@@ -41,3 +42,11 @@ def assert_on_the_device():
     """An index out of range kills the context, which shows in whatever runs next."""
     torch.nn.functional.embedding(torch.tensor([99], device="cuda"), torch.ones(4, 4, device="cuda"))
     time.sleep(0.5)
+
+
+def occupy(where, seconds=BUSY_SECONDS):
+    """Keep a stream busy with one small kernel, as NCCL does while it waits for a peer."""
+    stream = torch.cuda.current_stream() if where == "default" else torch.cuda.Stream(priority=-(where == "urgent"))
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(int(seconds * 2e9))
+    return stream

@@ -9,20 +9,9 @@ import torch
 from cudnn_guard import device_is_healthy
 from cudnn_guard.environment import deadline, health
 from cudnn_guard.environment.health import Health, check_device
-from tests.gpu.faults import assert_on_the_device, fill_the_cache
+from tests.gpu.faults import BUSY_SECONDS, assert_on_the_device, fill_the_cache, occupy
 
 pytestmark = pytest.mark.gpu
-
-
-BUSY_SECONDS = 6
-
-
-def occupy(where, seconds=BUSY_SECONDS):
-    """Keep a stream busy with one small kernel, as NCCL does while it waits for a peer."""
-    stream = torch.cuda.current_stream() if where == "default" else torch.cuda.Stream(priority=-(where == "urgent"))
-    with torch.cuda.stream(stream):
-        torch.cuda._sleep(int(seconds * 2e9))
-    return stream
 
 
 def busy(where, warm):

@@ -12,6 +12,7 @@ from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.memory import overflow, pinned
 from tests.benchmark import memory
 from tests.benchmark.memory import capped
+from tests.gpu.faults import occupy
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -63,10 +64,16 @@ def safe(step, options):
     return guarded
 
 
+def fall_behind(*_):
+    """Have the host run ahead of the GPU, as it does in a large model or on a shared card."""
+    occupy("default", 0.5)
+
+
 def first_step_of_adam(form):
     def run(guard):
         model, x = mlp().cuda(), torch.ones(8, 4096, device="cuda")
         optimizer = torch.optim.Adam(model.parameters())
+        optimizer.register_step_pre_hook(fall_behind)
 
         @guard
         def step():
@@ -85,7 +92,13 @@ def loss_outside_the_model(form):
     def run(guard):
         model = nn.Sequential(mlp(256, 2), nn.BatchNorm1d(256), nn.Linear(256, 32768)).cuda()
         x, y = torch.randn(4096, 256, device="cuda"), torch.arange(4096, device="cuda")
-        step = guard(lambda: F.cross_entropy(model(x), y).backward())
+
+        @guard
+        def step():
+            logits = model(x)
+            fall_behind()
+            F.cross_entropy(logits, y).backward()
+
         for _ in range(5):
             model.zero_grad()
             step()
@@ -149,6 +162,19 @@ class Wide(nn.Module):
 
     def forward(self, x):
         return (x * self.scale).repeat(self.copies).sin().sum()
+
+
+def one_inference_with_memory_set_aside():
+    model, x = Wide(64).cuda(), torch.ones(1 * MIB, device="cuda")
+    clean = model(x)
+    with capped(400 * MIB), torch.no_grad(), safe_cudnn(host_memory="1GiB") as guard:
+        fall_behind()
+        result = model(x)
+    assert torch.equal(result, clean) and [each.remedy for each in guard.incidents] == ["host_memory"]
+
+
+def test_an_overflow_is_reported_though_the_host_is_ahead(in_a_process):
+    in_a_process(one_inference_with_memory_set_aside)
 
 
 def given_back():
