@@ -32,7 +32,8 @@ with torch.no_grad():
 def test_an_unedited_script_finishes_despite_real_faults(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(SCRIPT)
-    variables = {**os.environ, **errata(tmp_path, "ConvFwd", "ConvBwdFilter")}
+    # One thread: on a busy machine several wait for each other at each of the 66,000 steps.
+    variables = {**os.environ, "OMP_NUM_THREADS": "1", **errata(tmp_path, "ConvFwd", "ConvBwdFilter")}
 
     def run(*arguments):
         result = subprocess.run(
