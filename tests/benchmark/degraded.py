@@ -5,12 +5,14 @@ import copy
 import os
 import tempfile
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from cudnn_guard import cudnn_guard
+from cudnn_guard.engine import cache
 from cudnn_guard.ops import flags
 from cudnn_guard.testing import inject
 from tests.benchmark import profile, workloads
@@ -24,7 +26,8 @@ def one_layer(budget):
     step, layer = cudnn_guard(failing.step), failing.model.layer2[1].conv2
     with inject("no_engine", layer=layer), inject("no_engine", layer=layer, phase="backward"):
         step()
-    result = compare({"healthy": Variant(healthy.step), "decorator": Variant(step)}, budget)
+    with mock.patch.object(cache._Entry, "is_due", lambda *_: False):  # or the layer would soon be back on cuDNN
+        result = compare({"healthy": Variant(healthy.step), "decorator": Variant(step)}, budget)
     with flags.layers_off:
         healthy.step()
         result["cudnn_off"] = seconds(healthy.step, 2) * 1e3 / result["healthy_ms"]

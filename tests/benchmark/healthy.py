@@ -65,7 +65,7 @@ def gpu_bound_compiled(budget):
 
 def rescue(budget):
     """Copies are rare, and paced by the clock. So this is the mean of one unbroken run, between two without them."""
-    steps = max(3, int(32 * budget))
+    steps = 128  # whatever the budget: GPT-2's second copy comes then, and is the last that allocates pinned memory
     for name, make in list(HEAVY.items())[:2]:
         work = make()
         with tempfile.TemporaryDirectory() as folder:
