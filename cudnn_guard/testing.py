@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,11 +12,12 @@ from typing import Any, Literal, get_args
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 from cudnn_guard.checks import schedule
 from cudnn_guard.environment import health
 from cudnn_guard.state import graphs, tensors, trees
@@ -63,11 +65,11 @@ _ROWS = "cudnn_guard.testing"
 @dataclass
 class Injection:
     fired: int = 0
-    """How often the fault has struck."""
+    """How often the fault has struck, also where host memory has then served."""
     active: bool = True
     """Set it to pause the fault, or to end it."""
     peak_bytes: int = 0
-    """With `max_bytes`, the most that the tensors made in the block have held together."""
+    """With `max_bytes`, the most that the tensors made in the block have held on that GPU."""
 
 
 @contextlib.contextmanager
@@ -98,8 +100,9 @@ def inject(
         times: Strike at most so often. Default: until a remedy avoids it.
         max_batch: The largest batch that passes.
         batch_dim: Where the layer's first input has the batch.
-        max_bytes: For "out_of_memory", in the place of `max_batch`: any operation fails, in either phase, if the
-            tensors that were made in the block would then hold more than this.
+        max_bytes: For "out_of_memory", in the place of `max_batch`: act as a GPU of this size, in either phase.
+            What the tensors that were made in the block would hold beyond it goes to host memory, as far as a guard
+            allows. Otherwise the operation fails.
     """
     if fault not in get_args(FaultName):
         raise ValueError(f"unknown fault {fault!r}: the faults are {', '.join(get_args(FaultName))}")
@@ -116,7 +119,10 @@ def inject(
     if fault == "wrong_values":
         schedule.start_over()
     with contextlib.ExitStack() as stack:
-        mode: Any = _Budget(step, times, max_bytes) if max_bytes is not None else None
+        mode: Any = _SmallGpu(step, times, max_bytes) if max_bytes is not None else None
+        if mode is not None:
+            fallback.simulated.append(mode)
+            stack.callback(fallback.simulated.remove, mode)
         mode = mode or _Injector(fault, layer is not None, phase, step, times, max_batch, batch_dim, stack)
         stack.enter_context(register_optimizer_step_post_hook(mode.count_step))
         if layer is not None:
@@ -128,6 +134,8 @@ def inject(
 
 class _Timed(torch_private.DispatchMode):
     """A dispatch mode that knows when its fault may strike."""
+
+    is_a_device = True
 
     def __init__(self, step: int | None, times: int | None) -> None:
         super().__init__()
@@ -141,35 +149,69 @@ class _Timed(torch_private.DispatchMode):
         return self.injection.active and self._step in (None, self._steps) and self.injection.fired != self._times
 
 
-class _Budget(_Timed):
-    """Counts the storages that operations make, for as long as they live."""
+class _SmallGpu(_Timed):
+    """Counts the storages that operations make, for as long as they live. What does not fit asks the fallback."""
 
     def __init__(self, step: int | None, times: int | None, max_bytes: int) -> None:
         super().__init__(step, times)
-        self._max_bytes, self._live = max_bytes, 0
-        self._sizes: dict[int, int] = {}
+        self._max_bytes, self._lock = max_bytes, threading.RLock()
+        self._bytes = {False: 0, True: 0}  # by whether they are on the host
+        self._storages: dict[int, tuple[weakref.ref[UntypedStorage], int, bool]] = {}
+        self._ended: list[weakref.ref[UntypedStorage]] = []  # a callback in Python could swallow Ctrl-C
+        self._keys: dict[int, int] = {}  # by the id of each reference
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "batch_norm" in torch_private.op_name(op):  # a real allocation fails before the statistics advance
-            self._claim(args[0].nbytes + 8 * args[0].shape[1] * args[0].itemsize)
+            self._refuse_if_hopeless(args[0].nbytes + 8 * args[0].shape[1] * args[0].itemsize)
         result, given = op(*args, **kwargs), tensors.storages(trees.tensors((args, kwargs)))
         made = {torch_private.storage_id(t): t.untyped_storage() for t in trees.tensors(result) if tensors.is_plain(t)}
-        made = {key: storage for key, storage in made.items() if key not in given and key not in self._sizes}
-        self._claim(sum(storage.nbytes() for storage in made.values()))
-        for key, storage in made.items():
-            self._sizes[key] = storage.nbytes()
-            self._live += storage.nbytes()
-            weakref.finalize(storage, self._free, key)
-        self.injection.peak_bytes = max(self.injection.peak_bytes, self._live)
+        self.on_host()
+        new = [storage for key, storage in made.items() if key not in given and key not in self._storages]
+        size = sum(map(UntypedStorage.nbytes, new))
+        if overflows := self._refuse_if_hopeless(size):
+            self.injection.fired += 1
+        for storage in new:
+            self._place(storage, overflows)
+        if overflows:
+            fallback.note_simulated_overflow(size)
         return result
 
-    def _claim(self, size: int) -> None:
-        if size and self._live + size > self._max_bytes and self.is_due():
-            self.injection.fired += 1
-            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size / 2**20:.2f} MiB. {_MARK}")
+    def on_host(self) -> int:
+        with self._lock:
+            while self._ended:
+                self._forget(self._keys.get(id(self._ended.pop())))
+            return self._bytes[True]
 
-    def _free(self, key: int) -> None:
-        self._live -= self._sizes.pop(key)
+    def room(self) -> int:
+        self.on_host()
+        return self._max_bytes - self._bytes[False]
+
+    def holds(self, storage: UntypedStorage) -> bool:
+        ref, _, is_on_host = self._storages.get(torch_private.storage_address(storage), (None, 0, False))
+        return is_on_host and ref is not None and ref() is storage
+
+    def _refuse_if_hopeless(self, size: int) -> bool:
+        """Whether so many bytes have to go to the host."""
+        overflows = 0 < size > self.room() and self.is_due()
+        if overflows and not fallback.may_serve(size):
+            self.injection.fired += 1
+            amount = f"{size / 2**20:.2f} MiB" if size > 2**20 else f"{size} bytes"
+            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {amount}. {_MARK}")
+        return overflows
+
+    def _place(self, storage: UntypedStorage, on_host: bool) -> None:
+        key, ref = torch_private.storage_address(storage), weakref.ref(storage, self._ended.append)
+        with self._lock:
+            self._forget(key)
+            self._storages[key], self._keys[id(ref)] = (ref, storage.nbytes(), on_host), key
+            self._bytes[on_host] += storage.nbytes()
+            self.injection.peak_bytes = max(self.injection.peak_bytes, self._bytes[False])
+
+    def _forget(self, key: int | None) -> None:
+        if key in self._storages:
+            ref, size, on_host = self._storages.pop(key)
+            self._bytes[on_host] -= size
+            del self._keys[id(ref)]
 
 
 class _Injector(_Timed):

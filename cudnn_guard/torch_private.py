@@ -16,7 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 from torch.nn import Module
 from torch.optim import Optimizer
@@ -232,23 +232,115 @@ def cudnn_flags() -> tuple[object, ...]:
     return tf32, *[read() for read in _FLAG_READERS]
 
 
+def _accessors(getter: str, setter: str, *keys: str) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    read, write = _find(f"_C.{getter}", None), _find(f"_C.{setter}", None)
+    if read is None or write is None:
+        return None
+    return partial(read, *keys), lambda value: write(*keys, *(value if isinstance(value, tuple) else (value,)))
+
+
+_PRECISIONS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"), ("mkldnn", "conv"))
+_SWITCHES = (
+    *(f"cudnn_{name}" for name in ("enabled", "benchmark", "deterministic")),
+    *(f"cublas_allow_{name}_reduced_precision_reduction" for name in ("fp16", "bf16")),
+    *("cublas_allow_fp16_accumulation", "mkldnn_enabled"),
+    *(() if _precision else ("cudnn_allow_tf32", "float32_matmul_precision")),
+)
+_KERNEL_FLAGS = [
+    accessors
+    for accessors in (
+        *(_accessors(f"_get_{name}", f"_set_{name}") for name in _SWITCHES),
+        *(_accessors("_get_fp32_precision_getter", "_set_fp32_precision_setter", *keys) for keys in _PRECISIONS),
+    )
+    if accessors is not None
+]
+
+
+def kernel_flags() -> list[Any]:
+    """All that choose the kernel of a product or a convolution."""
+    return [read() for read, _ in _KERNEL_FLAGS]
+
+
+def set_kernel_flags(wanted: list[Any]) -> None:
+    for (read, write), value in zip(_KERNEL_FLAGS, wanted, strict=True):
+        if read() != value:
+            write(value)
+
+
 RNN_NAMESPACE: Any = _find("_VF", "recovering an RNN's backward pass in place")
 RUN_BACKWARD = "_engine_run_backward"
 _find(f"autograd.{RUN_BACKWARD}", "recovering a backward pass")
 
-# Memory
+# The CUDA allocator. A build without CUDA lacks most of these.
 
-custom_allocator: Any = _find("_C._cuda_customAllocator", None)  # from the addresses of two C functions; only with CUDA
+_FALLBACK = "overflowing into host memory"
+when_cuda_starts: Callable[[Callable[[], None]], None] = _find("cuda._lazy_call", _FALLBACK, _nothing)  # or at once
+is_in_bad_fork: Callable[[], bool] = _find("cuda._is_in_bad_fork", _FALLBACK, bool)
+raw_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream", None) or (
+    lambda index: torch.cuda.current_stream(index).cuda_stream
+)
 set_allocator_settings: Callable[[str], None] = _find("_C._accelerator_setAllocatorSettings", None) or _find(
     "_C._cuda_cudaCachingAllocator_set_allocator_settings", None, _nothing
 )
 _memory_snapshot = _find("cuda.memory._snapshot", "working against fragmentation", dict)
+_get_fraction = _find("_C._cuda_getMemoryFraction", None)  # from torch 2.6
+_has_context = _find("_C._cuda_hasPrimaryContext", None, bool)
+_use_count = _find("_C._storage_Use_Count", "freeing saved tensors and moving weights", lambda _: sys.maxsize)
 
 
 def allocator_settings() -> str | None:
     """As in PYTORCH_CUDA_ALLOC_CONF. Setting one option resets the others."""
     settings: str | None = _memory_snapshot().get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF")
     return settings
+
+
+def uses_expandable_segments() -> bool:
+    return bool(_memory_snapshot().get("allocator_settings", {}).get("expandable_segments"))
+
+
+def memory_fractions() -> dict[int, float]:
+    """The cap of each GPU. Before torch 2.11, asking for one may start a context there, and setting one has."""
+    devices = range(torch.cuda.device_count() if _get_fraction else 0)
+    if torch.__version__ >= "2.11":
+        return {device: _get_fraction(device) for device in devices}
+    found = {}
+    for device in filter(_has_context, devices):
+        with torch.cuda.device(device):
+            found[device] = _get_fraction(device)
+    return found
+
+
+def intercept_memory_fraction(
+    setter: Callable[[float, int], None], getter: Callable[[int], float]
+) -> Callable[[float, int], None]:
+    """Send `torch.cuda.set_per_process_memory_fraction` and its getter to these, for good. Returns torch's setter."""
+    functions = vars(torch._C)
+    original = functions["_cuda_setMemoryFraction"]
+
+    def set_in_torch(fraction: float, device: int) -> None:
+        with torch.cuda.device(device) if torch.__version__ < "2.11" else contextlib.nullcontext():
+            original(fraction, device)
+
+    functions.update(
+        {"_cuda_setMemoryFraction": setter}, **({"_cuda_getMemoryFraction": getter} if _get_fraction else {})
+    )
+    return set_in_torch
+
+
+def storage_address(storage: UntypedStorage) -> int:
+    """Of the C++ object, which stays the same when its data moves."""
+    return int(storage._cdata)
+
+
+def tensors_on(storage: UntypedStorage) -> int:
+    """How many tensors use a storage, those in C++ included."""
+    return int(_use_count(storage._cdata)) - 1
+
+
+def shared_storages() -> set[int]:
+    """The `storage_address` of each that was sent to another process."""
+    cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
+    return {ref.cdata for ref in list(cache.values())}
 
 
 # Tracing and compiling
@@ -414,6 +506,50 @@ def release_saved_tensors(node: Node) -> None:
                     each.register_hooks(_nothing, gone)
 
 
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    """Those that a node holds itself, and that no hook has taken. Before torch 2.8 they cannot be told apart."""
+    for name in _saved_names(type(node)):
+        with contextlib.suppress(RuntimeError, AttributeError):
+            saved = getattr(node, name)
+            for each in saved if isinstance(saved, tuple) else (saved,):
+                if each.unpack_hook is None and isinstance(tensor := each.data, Tensor):
+                    yield tensor
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call it when the running backward pass has ended. That pass raises what it raises."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def remove_saved_tensor_hooks(unpack: Hook) -> None:
+    """Those with this function, from wherever they are in this thread's stack. Needs `CAN_READ_SAVED_TENSOR_HOOKS`."""
+    above = []
+    while (top := saved_tensor_hooks()) is not None:
+        (hooks := torch.autograd.graph.saved_tensors_hooks(*top)).__exit__()
+        if top[1] is unpack:
+            break
+        above.append(hooks)
+    for hooks in reversed(above):
+        hooks.__enter__()
+
+
+@contextlib.contextmanager
+def before_hooks_are_forbidden(callback: Callable[[], None]) -> Iterator[None]:
+    """`torch.func.grad` and its kin raise an error under saved-tensor hooks."""
+    functions, name = vars(torch._C._autograd), "_saved_tensors_hooks_disable"
+    original = functions[name]
+
+    def forbid(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return original(*args, **kwargs)
+
+    functions[name] = forbid
+    try:
+        yield
+    finally:
+        functions[name] = original
+
+
 def release_recomputation(frame: FrameType) -> None:
     """Free what activation checkpointing has kept of a recomputation that failed in this frame."""
     if frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
@@ -477,7 +613,12 @@ unobserved: Callable[[], contextlib.AbstractContextManager[object]] = _find(
 without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = _find(
     "_C.DisableTorchFunction", None, contextlib.nullcontext
 )  # hides our looks at tensors from function modes and from subclasses
-CAN_PUSH_MODES = None not in (_push_mode, _pop_mode) and _BaseMode is not object
+_mode_count = _find("_C._len_torch_dispatch_stack", "recomputing")
+_mode_at = _find("_C._get_dispatch_stack_at", "recomputing")
+without_autocast: Callable[[], contextlib.AbstractContextManager[object]] = _find("_C._DisableAutocast", "recomputing")
+CAN_PUSH_MODES = (
+    None not in (_push_mode, _pop_mode, _mode_count, _mode_at, without_autocast) and _BaseMode is not object
+)
 _entered_lock = threading.Lock()
 _entered_modes: list[DispatchMode] = []
 _kept_text = ""  # of the latest error that has left one of our modes or kernels
@@ -501,6 +642,7 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
     """Sees every ATen operation of this thread, and of the backward passes that it starts."""
 
     supports_higher_order_operators = True
+    is_a_device = False  # it stands for the hardware, so `insert` leaves it beneath
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -523,6 +665,17 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
     def pop(self) -> None:
         _pop_mode(None)
 
+    def insert(self) -> None:
+        """Put it beneath the user's modes, so that it can outlast the `with` blocks that it began in."""
+        modes = active_modes()
+        devices = [place + 1 for place, mode in enumerate(modes) if getattr(mode, "is_a_device", False)]
+        modes.insert(max(devices, default=0), self)
+        _restack(modes)
+
+    def remove(self) -> None:
+        """From wherever it is in this thread's stack."""
+        _restack([mode for mode in active_modes() if mode is not self])
+
     @contextlib.contextmanager
     def pushed(self) -> Iterator[None]:
         self.push()
@@ -542,11 +695,42 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         try:
             yield
         finally:
+            _restack([*(mode for mode in active_modes() if mode is not self), self])
             with _entered_lock:
                 _entered_modes.pop().__exit__(None, None, None)
 
 
 hide_from_dynamo(DispatchMode.__torch_dispatch__.__code__, callees_too=True)
+
+
+def active_modes() -> list[Any]:
+    """This thread's dispatch modes, the one nearest to the kernels first."""
+    return list(map(_mode_at, range(_mode_count())))
+
+
+def _restack(modes: list[Any]) -> None:
+    for _ in range(_mode_count()):
+        _pop_mode(None)
+    for mode in modes:
+        _push_mode(mode)
+
+
+@contextlib.contextmanager
+def modes_may_end_anywhere() -> Iterator[None]:
+    """Leaving `inference_mode` restores the dispatcher's keys, and torch fails if a mode has ended meanwhile."""
+    original = torch.inference_mode.__exit__
+
+    def leave(self: Any, *error: Any) -> None:
+        original(self, *error)
+        modes = active_modes()
+        _push_mode(DispatchMode())
+        _restack(modes)
+
+    torch.inference_mode.__exit__ = leave  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        torch.inference_mode.__exit__ = original  # type: ignore[method-assign]
 
 
 def op_name(op: AtenOp) -> str:

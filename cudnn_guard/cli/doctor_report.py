@@ -11,7 +11,7 @@ from cudnn_guard.diagnosis.facts import Cause, Confidence, Environment, Facts, F
 from cudnn_guard.diagnosis.rules.memory import trusted
 from cudnn_guard.environment.anonymity import anonymise
 from cudnn_guard.environment.checks import Check, CheckResults, ShadowedLibrary
-from cudnn_guard.environment.portable.child import IMPORT, START
+from cudnn_guard.environment.portable.child import IMPORT, OVERFLOW, START
 from cudnn_guard.environment.portable.probes import PROBES
 
 _LEAST_FREE = 0.1  # of a GPU's memory
@@ -49,6 +49,9 @@ def _explain(check: Check, environment: Environment) -> Finding:
     if check.name == IMPORT and "No module named 'torch'" in check.detail:
         fix = f"Install torch {_INSTALL}, or name the right environment with `--python`."
         return Finding("library_missing", "certain", "This Python has no torch.", fix)
+    if check.name == OVERFLOW:
+        evidence = f"The GPU could not work in host memory: {check.detail.splitlines()[0].rstrip('.')}."
+        return Finding("unknown", "possible", evidence, "Give the guard `host_memory=0` on this machine.")
     best = diagnose(check.detail, _facts(check, environment))[0]
     if best.confidence == "possible" or best.cause in ("bad_index", "size_limit"):
         return _explain_by_check(check)

@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--rescue", metavar="DIR", type=_folder, help="on a fatal error, save the models and optimizers there"
     )
     parser.add_argument(
-        "--host-memory", metavar="SIZE", type=_size, help="set that much host memory aside at once, such as 16GiB"
+        "--host-memory", metavar="SIZE", type=_size, help="the most host memory to use, such as 16GiB, or 0"
     )
     parser.add_argument(
         "--no-check-results", dest="check_results", action="store_false", help="do not compare cuDNN with a reference"

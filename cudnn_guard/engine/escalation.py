@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
-from cudnn_guard.engine import report
-from cudnn_guard.engine.best_effort import log_own_failure
-from cudnn_guard.engine.fault import Fault, recognise
+from cudnn_guard.engine import handlers, report
+from cudnn_guard.engine.best_effort import best_effort, log_own_failure
+from cudnn_guard.engine.fault import Fault, recognise, requested_bytes
 from cudnn_guard.engine.scope import Scope, thread_state
+from cudnn_guard.state import device_memory
 
 
 def examine(
@@ -61,6 +63,9 @@ def give_up(fault: Fault, scope: Scope) -> None:
     for step in () if fault.unrecoverable else scope.steps:
         if step.record.retry_blocker:
             fault.refuse(f"the function cannot be called again: {step.record.retry_blocker}")
+    is_short = fault.kind is FaultKind.MEMORY and not fault.unrecoverable
+    if is_short and (reason := best_effort("looking at host memory", _why_no_overflow, fault)):
+        fault.refuse(reason)
     for each in scope.lineage():
         each.given_up = id(error)
     note = report.report(fault, None)
@@ -72,3 +77,18 @@ def give_up_on_caught(scope: Scope) -> None:
     """Report the faults that never reached an outer level, because the user's code caught them."""
     while scope.escalated and scope.retrying is None:
         give_up(scope.escalated.pop(0), scope)
+
+
+def _why_no_overflow(fault: Fault) -> str | None:
+    """Why the allocator has not turned to host memory."""
+    limit, request = fault.settings.host_limit, requested_bytes(fault.latest_text)
+    if limit == 0 or not request:
+        return "`host_memory=0` forbids host memory" if request and fault.settings.host_memory == 0 else None
+    if handlers.shrinks_its_batch():
+        return "the program shrinks its batch by itself, and host memory would keep it from that"
+    if missing := fallback.why_missing():
+        return f"the GPU cannot overflow into host memory, since {missing}"
+    most = (fallback.room(limit) + fallback.pinned()) / 2**30
+    is_beyond = request > fallback.room(limit) or fallback.library is not None or fallback.simulated
+    beyond = f"it needs more than the {most:,.1f} GiB of host memory that the guard may take" if is_beyond else None
+    return fallback.why_pointless(device_memory.gpu_for(())) or beyond

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import traceback
 import weakref
@@ -26,6 +27,7 @@ from cudnn_guard.state import places, tensors
 from cudnn_guard.state.module_index import unwrapped
 
 PlanT = TypeVar("PlanT", bound=Plan[Any])
+_UNITS = ("bytes", "KiB", "MiB", "GiB")
 
 
 class WrongValues(RuntimeError):
@@ -45,7 +47,8 @@ class Fault:
     replayed = False
     deferred = False  # an operation has a plan left, which was too costly to try before the outer levels' plans
     unrecoverable = False
-    overflowed = False  # nothing was raised, since host memory stood by
+    overflowed = False  # nothing was raised, since the allocator has turned to host memory
+    missing = 0  # the bytes that it took there
     health: health.Health | None = None
     current: Plan[Any] | None = None  # the plan that is being tried
     cure: tuple[Fault, Plan[Any]] | None = None  # what an inner level did about it meanwhile
@@ -167,6 +170,12 @@ def recognise(error: BaseException, operation_kind: str | None = None) -> FaultK
         return FaultKind.MEMORY if type(error).__name__ == "OutOfMemoryError" else classify(str(error), operation_kind)
     except Exception:  # a broken __str__
         return None
+
+
+def requested_bytes(message: str) -> int:
+    """The size of the allocation that torch's allocator has refused; 0 for any other error."""
+    found = re.search(rf"(?:Tried to allocate|Requested size:) ([\d.]+) ({'|'.join(_UNITS)})", message)
+    return int(float(found[1]) * 1024 ** _UNITS.index(found[2]) * 1.01) if found else 0
 
 
 def drop_tensors(error: BaseException | None) -> None:

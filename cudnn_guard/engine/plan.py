@@ -29,6 +29,7 @@ class Plan(Generic[TargetT]):
     by_shape: ClassVar[bool] = False  # whether it is remembered for one shape of input only
     per_model: ClassVar[bool] = False  # a step hands it to each of its model calls
     watches_step: ClassVar[bool] = False  # and for the retry, it goes around that step as well
+    adoptable: ClassVar[bool] = False  # it may be remembered untried, after an overflow, and calls `report.first_use`
     covers_backward: ClassVar[bool] = False  # whether `context` also goes around the model's backward pass
 
     cost: float = field(default=1.0, compare=False)  # the expected time, relative to the plain call
@@ -38,6 +39,7 @@ class Plan(Generic[TargetT]):
     by_chance: bool = field(default=False, compare=False)  # its success says nothing about the cause
     finds_op: bool = field(default=False, compare=False)  # it only lets an inner level find the operation
     refused: bool = field(default=False, compare=False, init=False)  # it ended otherwise than with a fault
+    unreported: Any = field(default=None, compare=False, init=False)  # the fault that it was adopted for
     incident: Incident | None = field(default=None, compare=False, init=False)
     reported_to: WeakIdDict[bool] = field(default_factory=WeakIdDict, compare=False, init=False)  # guards' sites
 

@@ -64,9 +64,17 @@ def report(fault: Fault, plan: Plan[Any] | None) -> str:
     return summary
 
 
-def repeat(plan: Plan[Any], scope: Scope) -> None:
+def first_use(plan: Plan[Any], scope: Scope) -> None:
+    """Report an adopted plan, once it has really served a call."""
+    if plan.unreported is not None and not scope.dry_run:
+        fault, plan.unreported = plan.unreported, None
+        fault.audience, fault.settings = scope.audience(), scope.settings
+        report(fault, plan)
+
+
+def repeat(plan: Plan[Any], scope: Scope, even_if_exact: bool = False) -> None:
     """A remembered plan that changes the mathematics is also reported to each guard that has not heard of it."""
-    if not plan.caveats or (incident := plan.incident) is None or scope.dry_run:
+    if not (plan.caveats or even_if_exact) or (incident := plan.incident) is None or scope.dry_run:
         return
     for incidents in scope.incident_lists:
         if not any(known is incident for known in incidents):

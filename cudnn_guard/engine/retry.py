@@ -55,14 +55,12 @@ async def retry_async(fault: Fault, target: Target) -> Any:
         )
 
 
-def adopt(fault: Fault, target: Target, quietly: bool) -> Plan[Any] | None:
-    """For a fault that has stopped nothing: remember the best plan for later calls, and report it."""
-    lasting = (plan for plan in allowed_plans(fault, target) if plan.lasting)
-    if plan := min(lasting, key=lambda plan: plan.rank, default=None):
-        plan.conclude(target)
+def adopt(fault: Fault, target: Target) -> Plan[Any] | None:
+    """For a fault that has stopped nothing: remember the best exact plan for later calls, if any remedy has one."""
+    found = (plan for plan in allowed_plans(fault, target) if plan.adoptable and not plan.caveats)
+    if plan := min(found, key=lambda plan: plan.cost, default=None):
+        plan.unreported = fault
         cache.remember(plan, target)
-        if not quietly:
-            report.report(fault, plan)
     return plan
 
 

@@ -37,7 +37,7 @@ class Settings:
     remedies: frozenset[str] | None = None  # None allows all
     exact_only: bool = False
     min_batch: int = 1
-    host_memory: int | None = None  # the bytes to set aside; None takes what is needed
+    host_memory: int | None = None  # the most bytes; None allows half of what is free
     check_results: bool = True
     check_finite: bool = False
     check_indices: bool = False
@@ -47,6 +47,10 @@ class Settings:
 
     def allows(self, remedy: str) -> bool:
         return self.remedies is None or remedy in self.remedies
+
+    @property
+    def host_limit(self) -> int | None:
+        return self.host_memory if self.allows("host_memory") else 0
 
     def within(self, outer: Settings) -> Settings:
         """Nested guards obey the stricter limits, and report to all."""

@@ -7,29 +7,49 @@ import numbers
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from cudnn_guard.environment.ranks import number_in
 
-# For cgroups v2 and v1: the line in /proc/self/cgroup, the mount, the limit's file, and the use that cannot be dropped.
+# For cgroups v2 and v1: the line in /proc/self/cgroup, the mount, the limits, and the use that cannot be dropped.
+# Above `memory.high` a group is throttled, and swapped out.
 _CGROUPS = (
-    (r"^0::/(.*)", "sys/fs/cgroup", "memory.max", r"^(?:anon|shmem) (\d+)"),
-    (r"^\d+:memory:/(.*)", "sys/fs/cgroup/memory", "memory.limit_in_bytes", r"^total_(?:rss|shmem) (\d+)"),
+    (r"^0::/(.*)", "sys/fs/cgroup", ("memory.max", "memory.high"), ("anon", "shmem")),
+    (r"^\d+:memory:/(.*)", "sys/fs/cgroup/memory", ("memory.limit_in_bytes",), ("total_rss", "total_shmem")),
 )
 
 # torchrun, Open MPI, MPICH and Intel MPI, MVAPICH. One of srun's tasks may start any of them, so srun comes last.
 _LOCAL_SIZES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
+class Gauge(NamedTuple):
+    """One bound on the free memory: `base + scale * (the sum of these fields of a file)` bytes."""
+
+    path: Path
+    fields: tuple[str, ...]
+    base: int
+    scale: int
+
+    def read(self) -> int:
+        numbers = _find(rf"^(?:{'|'.join(self.fields)})\s+(\d+)", self.path)
+        return self.base + self.scale * sum(map(int, numbers))
+
+
+def gauges(root: Path = Path("/")) -> list[Gauge]:
+    """Those of the machine, and of this process's control groups."""
+    machine = Gauge(root / "proc/meminfo", ("MemAvailable:",), 0, 1024)
+    found = [machine] if machine.read() else []
+    for line, mount, limit_files, used in _CGROUPS:
+        for name in _find(line, root / "proc/self/cgroup"):
+            for group in (root / mount / level for level in (Path(name), *Path(name).parents)):
+                if limits := [int(limit) for file in limit_files for limit in _find(r"^(\d+)", group / file)]:
+                    found.append(Gauge(group / "memory.stat", used, min(limits), -1))
+    return found
+
+
 def available(root: Path = Path("/")) -> int | None:
     """The least that the machine and this process's control groups have left, in bytes, or None if none says."""
-    amounts = [int(kib) * 1024 for kib in _find(r"^MemAvailable:\s+(\d+)", root / "proc/meminfo")]
-    for line, mount, limit_file, used in _CGROUPS:
-        for name in _find(line, root / "proc/self/cgroup"):
-            for level in (Path(name), *Path(name).parents):
-                group = root / mount / level
-                for limit in _find(r"^(\d+)", group / limit_file):
-                    amounts.append(int(limit) - sum(map(int, _find(used, group / "memory.stat"))))
-    return min(amounts, default=None)
+    return min(map(Gauge.read, gauges(root)), default=None)
 
 
 def local_ranks() -> int:

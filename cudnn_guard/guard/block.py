@@ -67,7 +67,8 @@ class safe_cudnn:
         min_batch: The fewest rows in a micro-batch.
         report_dir: Also write each incident there, as JSON.
         rescue: Keeps a copy of the training state, and writes it out when the guard gives up.
-        host_memory: A size, such as "16GiB": set that much host memory aside at once, and use no more.
+        host_memory: The most host memory that may stand in for a full GPU, such as "16GiB". Default: half of what
+            is free.
         check_results: Compare cuDNN's result with a reference, when a call is new or known to be risky.
         check_finite: Also treat non-finite gradients or outputs as a possible cuDNN fault. This synchronises.
         check_indices: Raise `IndexError` for an id or a label out of range, before the kernel that would die of it.

@@ -16,11 +16,10 @@ import torch
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine import escalation, scope
-from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.engine.scope import Scope, ThreadState, innermost, open_scopes, thread_state
 from cudnn_guard.engine.settings import Form, Settings
 from cudnn_guard.intercept import indices, modules, operations, training
-from cudnn_guard.memory import foresight, overflow
+from cudnn_guard.memory import events, limits
 from cudnn_guard.reporting.log import log
 
 _KEY = "cudnn_guard"
@@ -39,12 +38,12 @@ def enter(entered: Scope, settings: Settings) -> None:
         open_scopes.append(entered)
         if len(open_scopes) == 1:
             _install()
+        limits.follow(_process_wide)
     innermost.set(entered)
     if not thread_state.in_model:  # a model decides for itself
         torch_private.intercept_ops(True)
     indices.switch(entered)
-    if settings.host_memory:
-        best_effort("setting host memory aside", foresight.set_aside, entered.settings)
+    events.after_entering(entered)
     for rescuer in settings.rescuers:
         rescuer.enter(entered.form == "decorator")
         entered.rescuers += (rescuer,)
@@ -53,7 +52,9 @@ def enter(entered: Scope, settings: Settings) -> None:
 def extend_to_process(entered: Scope) -> None:
     """Put the guards of all threads inside this one, for as long as it is open."""
     global _process_wide
-    _process_wide = entered
+    with _lock:
+        _process_wide = entered
+        limits.follow(entered)
 
 
 def process_wide() -> Scope | None:
@@ -65,8 +66,7 @@ def leave(left: Scope, completed: bool) -> None:
         left.steps = ()
         if left.escalated and (left.is_outermost or completed) and not thread_state.in_model:
             escalation.give_up_on_caught(left)
-        if overflow.pools and left.is_outermost:
-            best_effort("providing host memory", foresight.review, left)
+        events.before_leaving(left)
         rescuers, left.rescuers = left.rescuers, ()
         for rescuer in rescuers:
             rescuer.leave(left.form == "decorator", completed)
@@ -89,10 +89,12 @@ def close(left: Scope) -> None:
             open_scopes.remove(left)
         if not open_scopes:
             _uninstall()
+        limits.follow(_process_wide)
         thread = threading.get_ident()
         if not thread_state.in_model and not (open_scopes and any(other.thread == thread for other in open_scopes)):
             torch_private.intercept_ops(False)
         indices.switch_off_if_unwanted()
+    events.after_leaving(left)
     left.closed = True
 
 

@@ -20,7 +20,7 @@ from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames, indices
 from cudnn_guard.levels import warmup
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.memory import foresight, overflow
+from cudnn_guard.memory import events
 from cudnn_guard.state import output_grads, ranks, trees
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.module_index import is_trivial
@@ -44,6 +44,7 @@ def on_module(
         return run_in_model(run, (args, kwargs), guards_ops=torch_private.is_replica(module) or None)
     for rescuer in current.settings.rescuers if current.retrying is None else ():
         best_effort("telling a Rescue of a model", rescuer.before_forward, module)
+    events.before_model(current)
     begun = unseen("watching a model", _begin, module, run, eager, (args, kwargs), current)
     if begun is None:
         current.block_steps("the guard could not watch one of its models")
@@ -51,7 +52,7 @@ def on_module(
     call, known = begun
     compiled = torch_private.compiled_frames() if call.guards_ops else None
     try:
-        output = ModelTarget(call, current).run()
+        output = events.run_model(ModelTarget(call, current))
     except Exception:
         if current.steps and call.rollback is not None:
             unseen("watching a model", call.rollback.learn)
@@ -63,8 +64,6 @@ def on_module(
             escalation.give_up_on_caught(current)
     known.compiles |= compiled is not None and compiled != torch_private.compiled_frames()
     unseen("watching a model's output", _finish, call, known, output, current)
-    if overflow.pools or not call.warmed_up:
-        unseen("providing host memory", foresight.after_model, call, output, current)
     for step in current.steps:
         step.after_model()
     return output

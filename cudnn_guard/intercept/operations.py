@@ -15,6 +15,7 @@ from cudnn_guard.engine.scope import thread_state
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels import backward_op_guard
 from cudnn_guard.levels.operation import OpTarget
+from cudnn_guard.memory import watch
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
@@ -24,7 +25,9 @@ def add_kernels() -> None:
     for name, op in registry.OPS.items():
         if (aten_op := torch_private.aten(name)) is not None:
             kernel = _backward_kernel if op.phase == "backward" else _forward_kernel
-            torch_private.add_kernel(aten_op, functools.partial(kernel, op, registry.argument_names(name, aten_op)))
+            guarded = functools.partial(kernel, op, registry.argument_names(name, aten_op))
+            is_convolution = op.kind == "convolution"
+            torch_private.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
 
 
 @frames.hidden

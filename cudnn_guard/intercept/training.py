@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine import report, scope
-from cudnn_guard.engine.best_effort import best_effort, unseen
+from cudnn_guard.engine.best_effort import unseen
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels.backward import GuardedBackward
-from cudnn_guard.memory import foresight, overflow
+from cudnn_guard.memory import events
 from cudnn_guard.state import output_grads
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.errors import NotApplicable
@@ -27,33 +27,36 @@ def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
             return engine(roots, *args, **options)
         if (current := scope.current()) is None or health.is_capturing():
             return engine(roots, *args, **options)
-        backward = BackwardPass(roots, args[0], args[1], args[2], args[3], args[4:], options)
-        if thread_state.in_model or current.in_backward or current.dry_run:
-            if backward.accumulates and not current.in_backward:
-                _rule_out_second_runs(current, "the model's forward runs a backward pass of its own")
-            with current.running_backward():
-                return engine(roots, *args, **options)
-        for parent in current.parents_in_other_threads() if current.in_other_thread else ():
-            parent.block_steps("a backward pass ran in another thread meanwhile")
-        guarded = unseen("watching a backward pass", GuardedBackward, engine, backward, current)
-        if guarded is None:
-            current.block_steps("the guard could not watch its backward pass")
-            return engine(roots, *args, **options)
         try:
-            if not guarded.is_unprotected:
-                return guarded.run()
-            with foresight.last_resort(roots, current):
-                return guarded.run()
+            with events.around_backward(current, roots):
+                return _guarded(engine, roots, args, options, current)
         except BaseException as error:
             frames.hide(error)
             raise
-        finally:
-            if overflow.pools:
-                best_effort("providing host memory", foresight.review, current)
-            report.log_held_lines()
 
     torch_private.hide_from_dynamo(run_backward.__code__, callees_too=True)
     return run_backward
+
+
+def _guarded(
+    engine: Callable[..., Any], roots: Any, args: tuple[Any, ...], options: dict[str, Any], current: Scope
+) -> Any:
+    backward = BackwardPass(roots, args[0], args[1], args[2], args[3], args[4:], options)
+    if thread_state.in_model or current.in_backward or current.dry_run:
+        if backward.accumulates and not current.in_backward:
+            _rule_out_second_runs(current, "the model's forward runs a backward pass of its own")
+        with current.running_backward():
+            return engine(roots, *args, **options)
+    for parent in current.parents_in_other_threads() if current.in_other_thread else ():
+        parent.block_steps("a backward pass ran in another thread meanwhile")
+    guarded = unseen("watching a backward pass", GuardedBackward, engine, backward, current)
+    if guarded is None:
+        current.block_steps("the guard could not watch its backward pass")
+        return engine(roots, *args, **options)
+    try:
+        return guarded.run()
+    finally:
+        report.log_held_lines()
 
 
 def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -61,7 +64,7 @@ def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     if thread_state.in_model:
         _rule_out_second_runs(current, "the model's forward makes an update")
-    unseen("providing host memory", foresight.before_update, optimizer, current)
+    events.before_update(optimizer)
     if current.calls:
         output_grads.note_update(optimizer, current.calls)
     for step in current.steps:
@@ -72,8 +75,7 @@ def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 def after_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling() and (current := scope.current()) is not None:
-        if overflow.pools:
-            best_effort("providing host memory", foresight.review, current, optimizer)
+        events.after_update(current)
         for rescuer in current.settings.rescuers:
             rescuer.after_optimizer_step(optimizer)
 

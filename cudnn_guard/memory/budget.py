@@ -8,20 +8,17 @@ import weakref
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
-from torch.nn import Module
 
-from cudnn_guard.memory import pinned
-from cudnn_guard.memory.blocks import Profile
 from cudnn_guard.memory.saved import Schedule
 from cudnn_guard.memory.slowdown import Meter
-from cudnn_guard.state.model_call import ModelCall
+from cudnn_guard.memory.verification import Trust
 from cudnn_guard.state.weak import WeakIdDict
 
 _MARGIN = 0.03  # of what is saved, against fragmentation
 _CALM_PASSES = 2  # in a row; an optimizer takes its state after the first
 _MAX_MARGINS = 4
 _LARGE_INPUTS_ENDED = 60.0  # seconds
+_LEAST_SEGMENT_SHARE = 0.1
 
 
 @dataclass
@@ -38,6 +35,7 @@ class Way:
 
     offloads_first: bool = False
     amounts: Amounts = field(default_factory=Amounts)
+    segment_share: float = 1 / 3  # of the room, for the tensors that are replayed together
     schedule: Schedule = field(default_factory=Schedule)
     milliseconds: float | None = None  # of a pass
 
@@ -54,20 +52,20 @@ class Budget:
     total: int = 0  # the bytes saved at that size
     way: Way = field(default_factory=Way)
     chunked: set[object] = field(default_factory=set)  # convolutions, by their shapes
-    profile: Profile | None = None
+    trust: Trust = field(default_factory=Trust)
+    op_count: int = 0  # of a whole pass
+    overwrites: bool = False  # whether a pass has written to what a recipe held
+    has_offloaded: bool = False
     meter: Meter = field(default_factory=Meter)  # of the latest pass that was measured
     plan: weakref.ref[object] | None = None  # that ran the latest pass
-    means: tuple[bool, bool] | None = None  # whether that recomputes, and whether it offloads
     room: int | None = None  # on the GPU, before a pass, when the way was learnt
     passes: int = 0
     watched: bool = True  # whether the latest pass is
     ran_short: bool = False  # whether the latest pass has
-    uses_pool: bool = False  # whether the latest watched pass has overflowed
+    overflows: bool = False  # whether the latest watched pass has overflowed
+    has_overflowed: bool = False  # whether the watched pass before it had
     is_settled: bool = False  # nothing is left to learn or to time
     is_spent: bool = False  # watched passes have needed nothing
-    unverified: list[tuple[Module, Tensor, Tensor]] | None = None  # in a guarded backward pass: both runs' samples
-    hook_count: int = -1
-    draws_in_python: bool = False  # whether any pass has used Python's or NumPy's global generator
     told_at: float | None = None  # when the user last heard how slow it is
     _rival: Way | None = None
     _calm: int = 0
@@ -80,26 +78,27 @@ class Budget:
     @property
     def needs_mode(self) -> bool:
         """Only the dispatch mode runs chunks, and sees how long what has overflowed takes."""
-        return self.watched or bool(self.chunked) or (self.uses_pool and not self.is_settled)
+        return self.watched or bool(self.chunked) or (self.overflows and not self.is_settled)
 
     @property
     def is_eager(self) -> bool:
         """Whether an overflow still asks saved tensors to give way. Where it cannot be avoided, that has no end."""
         return self._short_passes < _CALM_PASSES
 
-    def begin(self, call: ModelCall, device: torch.device | None, measures: bool) -> Amounts:
+    def begin(self, size: int, device: torch.device | None, measures: bool) -> Amounts:
         """What the next pass does ahead."""
         self._look_back(device)
-        if call.size >= self.size:
-            self._calm *= call.size == self.size
-            self.size, self._large_at = call.size, time.monotonic()
-        self.watched, self._latest_size, self.passes = self._calm < _CALM_PASSES, call.size, self.passes + 1
-        self.ran_short, self.uses_pool = False, self.uses_pool and not self.watched
+        if size >= self.size:
+            self._calm *= size == self.size
+            self.size, self._large_at = size, time.monotonic()
+        self.watched, self._latest_size, self.passes = self._calm < _CALM_PASSES, size, self.passes + 1
+        self.has_overflowed = self.overflows
+        self.ran_short, self.overflows = False, self.overflows and not self.watched
         if measures and (self.watched or not self.is_settled):
             self.meter = Meter(device)
         else:
             self.meter.stop()
-        less, amounts = self.total * (1 - call.size / self.size) if self.size else 0.0, self.way.amounts
+        less, amounts = self.total * (1 - size / self.size) if self.size else 0.0, self.way.amounts
         return Amounts(amounts.recompute - max(0, less - amounts.offload), amounts.offload - less)
 
     def watch(self, from_scratch: bool = False) -> None:
@@ -117,9 +116,19 @@ class Budget:
         if self.is_on_trial and self._rival is not None:
             self.way = self._rival
 
-    def rule_out(self, module: Module) -> None:
-        if traits := self.profile and self.profile.modules.get(module):
-            traits.pure = False
+    @property
+    def is_at_its_largest(self) -> bool:
+        return self._latest_size >= self.size
+
+    def note_overflow(self) -> None:
+        """A pass that was thought to fit has not."""
+        if not (self.watched or self.overflows):
+            self.watch()
+
+    def shrink_segments(self) -> None:
+        if self.way.segment_share > _LEAST_SEGMENT_SHARE:
+            self.way.segment_share *= 0.7
+            self.ran_short = True
 
     def _look_back(self, device: torch.device | None) -> None:
         if self.ran_short:
@@ -127,8 +136,8 @@ class Budget:
             self._add_margin()
         elif self.watched and self._latest_size:
             self._calm, self._retries = self._calm + 1, None
-            representative = self._latest_size >= self.size or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
-            needless = self.way.amounts == Amounts() and not (self.uses_pool or self.chunked)
+            representative = self.is_at_its_largest or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
+            needless = self.way.amounts == Amounts() and not (self.overflows or self.chunked)
             self.is_spent = self._calm >= _CALM_PASSES and representative and needless
         elif not self.watched and not self.is_settled:
             self._choose_way()
@@ -148,7 +157,6 @@ class Budget:
             return
         if rival and rival is not way and (rival.milliseconds or 0) <= (way.milliseconds or math.inf):
             self.way = rival  # one more pass measures it for the report
-            pinned.drop_spare()
         else:
             self.is_settled = True
 
@@ -163,10 +171,11 @@ class Budget:
 _budgets: WeakIdDict[dict[object, Budget]] = WeakIdDict()
 
 
-def of(call: ModelCall) -> Budget:
-    known = _budgets.setdefault(call.module, dict)
-    return known.get(call.modes) or known.setdefault(call.modes, Budget())
+def of(owner: object, modes: object) -> Budget:
+    """The owner is a model, or the site of a guard whose code has none."""
+    known = _budgets.setdefault(owner, dict)
+    return known.get(modes) or known.setdefault(modes, Budget())
 
 
-def all_of(model: Module) -> list[Budget]:
-    return list((_budgets.get(model) or {}).values())
+def all_of(owner: object) -> list[Budget]:
+    return list((_budgets.get(owner) or {}).values())

@@ -5,52 +5,45 @@ Otherwise one gradient of a megabyte can hold a freed activation's whole segment
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import weakref
-from collections.abc import Iterator
 
 import torch
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 
 _OPTION = "expandable_segments"
+_ON, _OFF = (f"{_OPTION} : {value}" for value in (True, False))  # by their spaces, ours are told from the user's
 
-_holders: set[int] = set()
-_users_settings: str | None = None  # None where the option is the user's, or cannot be had
-_has_looked = False
+holders: dict[int, weakref.ref[object]] = {}
 
 
 def avoid(holder: object, device: torch.device | None) -> None:
     """Until the last holder is gone."""
-    global _users_settings, _has_looked
-    if device is None or id(holder) in _holders:
-        return
-    if not _has_looked:
-        _has_looked = True
+    if device is not None and id(holder) not in holders:
+        holders[id(holder)] = weakref.ref(holder)
         usable = sys.platform == "linux" and not torch.version.hip and torch.cuda.get_allocator_backend() == "native"
-        settings = torch_private.allocator_settings() if usable else None
-        _users_settings = None if settings is None or _OPTION in settings else settings
-    _holders.add(id(holder))
-    weakref.finalize(holder, _let_go, id(holder)).atexit = False
-    _switch(True)
+        if usable and not (fallback.library is not None and fallback.library.state.pages_missed):
+            _switch(_ON)
 
 
-@contextlib.contextmanager
-def plain_segments() -> Iterator[None]:
-    """A pool with an allocator of its own cannot expand."""
-    _switch(False)
-    try:
-        yield
-    finally:
-        _switch(bool(_holders))
+def allow_if_unneeded() -> None:
+    for key in [key for key, ref in list(holders.items()) if ref() is None]:
+        if len(holders) == 1:
+            allow()
+        holders.pop(key, None)
 
 
-def _let_go(key: int) -> None:
-    _holders.discard(key)
-    _switch(bool(_holders))
+def allow() -> None:
+    if holders:
+        holders.clear()
+        _switch(_OFF)
 
 
-def _switch(on: bool) -> None:
-    if _users_settings is not None:
-        torch_private.set_allocator_settings(",".join(filter(None, (_users_settings, f"{_OPTION}:{on}"))))
+def _switch(ours: str) -> None:
+    """The user's latest settings are written with it, since setting one option resets the others."""
+    if (settings := torch_private.allocator_settings()) is not None:
+        users = [part for part in settings.split(",") if part and part not in (_ON, _OFF)]
+        if not any(_OPTION in part for part in users):
+            torch_private.set_allocator_settings(",".join((*users, ours)))

@@ -1,201 +1,198 @@
-"""A pool of host memory that torch's allocator turns to when the GPU is full. Kernels use it by its address.
-
-The allocator takes only blocks that the pool already holds, so the pool is filled ahead. Its two callbacks are
-functions of the C library: Python ones would wait for the GIL while they hold the allocator's lock.
-"""
+"""Hearing that the allocator has turned to host memory: each use is reported, and later calls get a faster remedy."""
 
 from __future__ import annotations
 
-import ctypes
-import inspect
-import mmap
 import sys
+import threading
 import time
-from functools import cache
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import fragmentation, pinned
-from cudnn_guard.state import device_memory, tensors
-from cudnn_guard.state.device_memory import MIB
-from cudnn_guard.state.weak import WeakIdDict
+from cudnn_guard.allocator import fallback
+from cudnn_guard.allocator.native import AUTOGRAD_THREADS
+from cudnn_guard.diagnosis.errors import FaultKind
+from cudnn_guard.engine import handlers, report, retry, scope
+from cudnn_guard.engine.best_effort import unseen
+from cudnn_guard.engine.fault import Fault
+from cudnn_guard.engine.plan import Plan
+from cudnn_guard.engine.scope import Scope, thread_state
+from cudnn_guard.engine.target import Target
+from cudnn_guard.memory import budget as budgets
+from cudnn_guard.memory import placement, reclaim
+from cudnn_guard.memory.slowdown import describe_size
+from cudnn_guard.reporting import call_site
+from cudnn_guard.reporting.call_site import CallSite
+from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
-_SMALL = MIB  # requests up to this size have segments of their own, of twice the size
-_SMALL_SEGMENTS = 16
-_GRAIN = 32 * MIB
-_UNTOUCHED = 0x7A5C_3E1F_7FF1_C0DE
-_LOOK_EVERY = 1.0  # seconds
-
-pools: dict[torch.device, Pool] = {}  # empty while all is well
-
-
-def why_impossible(device: torch.device) -> str | None:
-    pool_type = getattr(torch.cuda, "MemPool", None)
-    if not (pool_type and "use_on_oom" in inspect.signature(pool_type).parameters and torch_private.custom_allocator):
-        return f"torch {torch.__version__} cannot overflow into host memory, which needs 2.8"
-    if sys.platform != "linux" or torch.version.hip:
-        return "only CUDA on Linux can overflow into host memory"
-    if torch.cuda.get_allocator_backend() != "native":
-        return "only torch's native allocator can overflow into host memory"
-    return why_pointless(device)
+_MESSAGE = "CUDA out of memory. What did not fit went to host memory."
+_PATIENCE = 1.0  # seconds, for a thread to report its own overflow
 
 
-def why_pointless(device: torch.device) -> str | None:
-    shared = device.type == "cuda" and torch.cuda.get_device_properties(device).is_integrated
-    return "this GPU shares the host's memory" if shared else None
+@dataclass
+class _Overflow:
+    """What one thread has put in host memory, since that was last answered."""
+
+    nbytes: int = 0
+    is_reported: bool = True
+    site: CallSite | None = None  # of the first part that is not reported
 
 
-def pool_on(device: torch.device, holder: object) -> Pool:
-    """It lasts for as long as any holder does, or any tensor in it."""
-    pool = pools.get(device) or pools.setdefault(device, Pool(device))
-    pool.holders.put(holder, True)
-    return pool
+@dataclass
+class _WentOn(Plan[Target]):
+    """What the allocator has done by itself."""
+
+    remedy = "host_memory"
+    lasting = False
 
 
-def let_go(holder: object) -> None:
-    for pool in pools.values():
-        if pool.holders.entries.pop(id(holder), None):
-            pool.next_look = 0.0
+pending: dict[int, _Overflow] = {}  # by thread
+_told: WeakIdDict[dict[object, _WentOn]] = WeakIdDict()  # by the guard's site
+_latest: _WentOn | None = None
+_is_noticing = False
 
 
-def holds(tensor: Tensor) -> bool:
-    pool = pools.get(tensor.device)
-    return pool is not None and tensors.is_plain(tensor) and pool.holds(tensor)
-
-
-def could_help(device: torch.device, request: int, limit: int | None) -> bool:
-    """Not beyond the limit, and only if it is torch's allocator that has failed since the pool last grew."""
-    seen = pools[device].failures if device in pools else 0
-    return 0 < request <= pinned.room(limit) + pinned.spare() and _failures(device) != seen
-
-
-def grow(device: torch.device, holder: object, limit: int | None, request: int) -> bool:
-    """After a failed allocation of so many bytes."""
-    if not could_help(device, request, limit):
-        return False
-    pool = pool_on(device, holder)
-    pool.failures = _failures(device)
-    return pool.grow(0 if request <= _SMALL else max(request, pool.size // 8, 8 * _GRAIN), limit)
-
-
-def close_unneeded() -> None:
-    for device, pool in list(pools.items()):
-        if not pool.holders.entries and time.monotonic() > pool.next_look:
-            pool.next_look = time.monotonic() + _LOOK_EVERY
-            if not pool.allocated():
-                pools.pop(device).close()
-
-
-class Pool:
-    """The host memory behind one GPU."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.size, self.next_look = device, 0, 0.0
-        self.holders: WeakIdDict[bool] = WeakIdDict()
-        self._segments: dict[int, int] = {}  # the sizes by address
-        self.failures = 0  # of the allocator, when it last grew
-        self.is_reported = False
-        self.told: WeakIdDict[bool] = WeakIdDict()  # the models that know of its use
-        self._raised_cap: tuple[float, float] | None = None  # the user's fraction, and ours
-        with torch.cuda.device(device), fragmentation.plain_segments():
-            self._pool: Any = torch.cuda.MemPool(_allocator(), use_on_oom=True)
-
-    def holds(self, tensor: Tensor) -> bool:
-        address = tensor.untyped_storage().data_ptr()
-        return any(0 <= address - start < size for start, size in self._segments.items())
-
-    def was_used(self, wait: bool = False) -> bool:
-        """The allocator hands a segment out from its start, where a mark lies until a kernel writes there.
-
-        The host may be ahead of that kernel, so a "no" is certain only with `wait`.
-        """
-        if wait and not self.was_used():
-            torch.cuda.current_stream(self.device).synchronize()
-        return any(ctypes.c_uint64.from_address(start).value != _UNTOUCHED for start in self._segments)
-
-    def allocated(self) -> int:
-        return sum(segment["active_size"] for segment in self._snapshot())
-
-    def grow(self, size: int, limit: int | None) -> bool:
-        """By one segment for large tensors, and a few for small ones."""
-        small = 2 * _SMALL * _SMALL_SEGMENTS
-        if size + small > pinned.room(limit):
-            pinned.drop_spare()
-        size = min(-(-size // _GRAIN) * _GRAIN, (pinned.room(limit) - small) // _GRAIN * _GRAIN)
-        if size < 0:
-            return False
-        taken = self._fill([size] * bool(size) + [_SMALL] * 2 * _SMALL_SEGMENTS)
-        new = {
-            each["address"]: each["total_size"] for each in self._snapshot() if each["address"] not in self._segments
-        }
-        for address, length in new.items():
-            _libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-            self._segments[address] = length
-            ctypes.c_uint64.from_address(address).value = _UNTOUCHED
-        self._set_size(sum(self._segments.values()))
-        if not all(pinned.pin(address, length) for address, length in new.items()):
-            _unusable.append(taken)  # a kernel that got this memory would kill the context
-            return False
-        return bool(new)
-
-    def close(self) -> None:
-        torch.cuda.synchronize(self.device)
-        del self._pool
-        torch.cuda.empty_cache()
-        kept = {segment["address"] for segment in torch.cuda.memory_snapshot()}
-        for address in self._segments.keys() - kept:
-            pinned.unpin(address, self.device)
-            _libc().free(ctypes.c_void_p(address))
-        self._set_size(0)
-
-    def _fill(self, sizes: list[int]) -> list[torch.UntypedStorage]:
-        """The blocks that are free already are taken too, or they would serve these requests."""
-        stream = torch.cuda.current_stream(self.device).cuda_stream
-        blocks = (block for each in self._snapshot() if each["stream"] == stream for block in each["blocks"])
-        free = sorted((block["size"] for block in blocks if block["state"] == "inactive"), reverse=True)
-        torch.cuda.empty_cache()
-        self._set_size(self.size + sum(sizes) + 2 * _GRAIN)
-        taken = []
+def notice() -> None:
+    """Soon after an overflow, in the middle of the user's code. A model call or a backward pass reports at its end."""
+    global _is_noticing
+    _collect()
+    if threading.get_ident() in pending and handlers.shrinks_its_batch():
+        del pending[threading.get_ident()]
+        raise torch.cuda.OutOfMemoryError("CUDA out of memory. The program's search for a batch size gets no more.")
+    if not _is_noticing:
         try:
-            with fragmentation.plain_segments(), torch.cuda.use_mem_pool(self._pool, self.device):
-                for size in (*(size for size in free if sizes[0] > _SMALL and size >= sizes[0]), *sizes):
-                    taken.append(torch.UntypedStorage(size, device=self.device))
-        except torch.cuda.OutOfMemoryError:
-            self.failures += 1
-        return taken
-
-    def _snapshot(self) -> list[dict[str, Any]]:
-        segments: list[dict[str, Any]] = self._pool.snapshot()
-        return segments
-
-    def _set_size(self, size: int) -> None:
-        """The pool counts against `set_per_process_memory_fraction`, so such a cap rises and falls with it."""
-        self.size = device_memory.overflow_bytes[self.device] = size
-        now = torch.cuda.get_per_process_memory_fraction(self.device)
-        users = self._raised_cap[0] if self._raised_cap and self._raised_cap[1] == now else now
-        if users < 1:
-            total = torch.cuda.mem_get_info(self.device)[1]
-            torch.cuda.set_per_process_memory_fraction(min(users + size / total, 0.9999), self.device)
-            self._raised_cap = users, torch.cuda.get_per_process_memory_fraction(self.device)
+            _is_noticing = True
+            unseen("making room for kernels", _make_room)
+            unseen("reporting an overflow", _report_idle_threads)
+        finally:
+            _is_noticing = False
 
 
-_unusable: list[object] = []
+def notice_elsewhere() -> None:
+    def later() -> None:
+        time.sleep(_PATIENCE)
+        unseen("reporting an overflow", _report_idle_threads)
+
+    if _collect():
+        threading.Thread(target=later, name="cudnn_guard", daemon=True).start()
 
 
-def _failures(device: torch.device) -> int:
-    return int(torch.cuda.memory_stats(device)["num_ooms"])
+def note(nbytes: int, thread: int | None = None) -> bool:
+    """Count bytes that a thread has put in host memory. Returns whether the rest had been reported."""
+    thread = threading.get_ident() if thread is None else thread
+    overflow = pending.setdefault(thread, _Overflow())
+    overflow.nbytes += nbytes
+    if is_first := overflow.is_reported:
+        overflow.is_reported, overflow.site = False, call_site.of_thread(thread)
+    return is_first
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
+def tell(current: Scope, model: Module | None = None, training: bool | None = None) -> None:
+    """Report this thread's overflow. A guard also hears of an earlier one, for as long as that holds host memory."""
+    _collect()
+    _make_room()
+    _report(threading.get_ident(), current, model, training)
+    if _latest is not None and fallback.on_host() and current.settings.host_limit != 0:
+        own = list((_told.get(current.site) or {}).values())
+        report.repeat(own[-1] if own else _latest, current, even_if_exact=True)
 
 
-@cache
-def _allocator() -> Any:
-    """`valloc` ignores the device and the stream. `labs` frees nothing, since the memory must be unpinned first."""
-    allocate, free = (ctypes.cast(function, ctypes.c_void_p).value for function in (_libc().valloc, _libc().labs))
-    return torch_private.custom_allocator(allocate, free)
+def answer(current: Scope, choices: Sequence[Sequence[Target]], training: bool) -> Sequence[Target] | None:
+    """Give later calls a plan against this thread's overflow. Returns the first choice for which a remedy had one."""
+    overflow = pending.pop(threading.get_ident(), None)
+    if overflow is None or current.retrying is not None:
+        return None
+    for targets in choices:
+        for target in targets:
+            for budget in budgets.all_of(target.owner):
+                budget.note_overflow()
+        faults = [_fault(overflow, current, next(iter(each.models()), None), training) for each in targets]
+        if [plan for plan in map(retry.adopt, faults, targets) if plan]:
+            reclaim.hurry()
+            return targets
+    return None
+
+
+def is_pending() -> bool:
+    _collect()
+    return threading.get_ident() in pending
+
+
+def forget() -> None:
+    """This thread's overflow needs no answer, or no more."""
+    _collect()
+    pending.pop(threading.get_ident(), None)
+
+
+def _collect() -> bool:
+    """Whether anything is newly waiting to be reported."""
+    is_news = False
+    for thread, nbytes in fallback.overflows():
+        if thread == AUTOGRAD_THREADS or (thread == threading.get_ident() and torch_private.in_backward()):
+            thread = next((each.thread for each in scope.backward_scopes[-1:]), threading.get_ident())
+        is_news |= note(nbytes, thread)
+        reclaim.note_use()
+    return is_news
+
+
+def _make_room() -> None:
+    for device in fallback.cramped():
+        placement.make_room(device)
+
+
+def _report_idle_threads() -> None:
+    """Those that are in no model and in no backward pass, or that have ended."""
+    frames = sys._current_frames()
+    try:
+        for thread in list(pending):
+            if thread == threading.get_ident():
+                current, is_busy = scope.current(), thread_state.in_model or torch_private.in_backward()
+            else:
+                scopes = list(scope.open_scopes)
+                current = next((each for each in reversed(scopes) if each.thread == thread), next(iter(scopes), None))
+                stack = traceback.walk_stack(frames[thread]) if thread in frames else ()
+                is_busy = any(frame.f_code is torch_private.MODULE_CALL_CODE for frame, _ in stack)
+            if current is not None and not (is_busy or current.in_backward):
+                _report(thread, current, None, None)
+            if thread not in frames:
+                pending.pop(thread, None)
+    finally:
+        frames.clear()
+
+
+def _report(thread: int, current: Scope, model: Module | None, training: bool | None) -> None:
+    """Once for each guard and each model, or place outside any."""
+    global _latest
+    overflow = pending.get(thread)
+    if overflow is None or overflow.is_reported:
+        return
+    overflow.is_reported, site = True, overflow.site or call_site.current()
+    told = _told.setdefault(current.site, dict)
+    earlier = told.get(key := site if model is None else id(model))
+    if earlier and all(any(each is earlier.incident for each in heard) for heard in current.incident_lists):
+        return
+    place = f" at {site.path}:{site.line}" if site else ""
+    amount = f"{describe_size(overflow.nbytes)} in" if training is not None else "what does not fit in"
+    plan = _WentOn(
+        action=f"The GPU was full{place}, so the program went on with {amount} host memory, which is slower."
+    )
+    _latest = put_bounded(told, key, plan)
+    with call_site.at(site):
+        report.report(_fault(overflow, current, model, training), plan)
+
+
+def _fault(overflow: _Overflow, current: Scope, model: Module | None, training: bool | None) -> Fault:
+    fault = Fault(torch.cuda.OutOfMemoryError(_MESSAGE), FaultKind.MEMORY, current.audience(), [])
+    fault.overflowed, fault.missing, fault.training = True, overflow.nbytes, training
+    if model is not None:
+        fault.blame(model, model)
+    return fault
+
+
+_listener: Any = sys.modules[__name__]
+fallback.listener = _listener

@@ -1,4 +1,4 @@
-"""Host memory that the GPU can reach, and how much of it the guard may take.
+"""Pinned buffers for copies of saved tensors.
 
 torch's own pinned allocator rounds up to powers of two and keeps what it has got, so it could hold to no limit.
 """
@@ -6,91 +6,86 @@ torch's own pinned allocator rounds up to powers of two and keeps what it has go
 from __future__ import annotations
 
 import contextlib
+import mmap
+import threading
 import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.environment import host_memory
+from cudnn_guard.allocator import fallback
 
-_PORTABLE_AND_MAPPED = 3
-_PAGE = 4096
+_PORTABLE = 1
 
-_sizes: dict[int, int] = {}  # by address
+
+@dataclass(eq=False)
+class _Buffer:
+    """Its memory is a shared mapping, which a fork does not copy."""
+
+    tensor: Tensor
+    device: torch.device
+    borrower: Callable[[], object]  # a weak reference; the buffer is spare once that has ended
+
+
+_buffers: list[_Buffer] = []  # pinning one anew would take longer than the copy
+_lock = threading.RLock()
 _most_lent = 0
-_spare: list[Tensor] = []  # buffers between two uses; pinning them anew would take longer than the copy
+_was_used = False
 
 
-def in_use() -> int:
-    return sum(list(_sizes.values()))
-
-
-def spare() -> int:
-    return sum(map(Tensor.numel, _spare))
-
-
-def room(limit: int | None) -> int:
-    """Up to the option `host_memory`, or else this rank's share of half of what the host has free."""
-    if limit is None:
-        ranks = host_memory.local_ranks()
-        limit = ((host_memory.available() or 0) + in_use()) // (2 * ranks)
-    return limit - in_use()
-
-
-def pin(address: int, size: int) -> bool:
-    runtime: Any = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(address, size, _PORTABLE_AND_MAPPED)):
-        with contextlib.suppress(RuntimeError):  # the next launch would report this error as its own
-            torch.zeros(1, device="cuda")
-        return False
-    _sizes[address] = size
-    return True
-
-
-def unpin(address: int, device: torch.device) -> None:
-    if _sizes.pop(address, None) is not None and device.type == "cuda":
-        with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork
-            torch.cuda.synchronize(device)
-            torch.cuda.cudart().cudaHostUnregister(address)
-
-
-def take(size: int, device: torch.device, limit: int | None) -> Tensor | None:
-    """A buffer of at least so many bytes, for copies from that device. None beyond the limit."""
-    fitting = [(buffer.numel(), index) for index, buffer in enumerate(_spare) if size <= buffer.numel() <= 2 * size]
-    if fitting:
-        return _spare.pop(min(fitting)[1])
-    if room(limit) < size or _spare_is_stale(size):
-        drop_spare()
-        if room(limit) < size:
+def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> Tensor | None:
+    """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
+    global _most_lent, _was_used
+    with _lock:
+        _was_used, spare = True, [each for each in _buffers if each.borrower() is None]
+        fitting = (each for each in spare if size <= each.tensor.numel() <= 2 * size and each.device == device)
+        if found := min(fitting, key=lambda each: each.tensor.numel(), default=None):
+            found.borrower = weakref.ref(borrower)
+            return found.tensor[:size]
+        spare_bytes = _bytes_of(spare)
+        _most_lent = max(_most_lent, _bytes_of(_buffers) - spare_bytes + size)
+        if fallback.room(limit) < size or spare_bytes > 2 * _most_lent:  # where shapes keep changing, spares pile up
+            drop_spare()
+            fallback.drop_spare()
+        if fallback.room(limit) < size or (tensor := _pin(size, device)) is None:
             return None
-    with torch_private.unobserved():
-        pages = -(-size // _PAGE) * _PAGE  # two buffers must not share a page
-        whole = torch.empty(pages + _PAGE, dtype=torch.uint8, device="cpu")
-        buffer = whole[-whole.data_ptr() % _PAGE :][:pages][:size]
-    if device.type != "cuda":
-        _sizes[buffer.data_ptr()] = size
-    elif not pin(buffer.data_ptr(), pages):
-        return None
-    weakref.finalize(buffer, _release, buffer.data_ptr(), device, whole).atexit = False
-    return buffer
+        _buffers.append(_Buffer(tensor, device, weakref.ref(borrower)))
+        fallback.count_buffers(size)
+        return tensor
 
 
-def _spare_is_stale(size: int) -> bool:
-    """Where shapes keep changing, the spare buffers would grow without end."""
-    global _most_lent
-    _most_lent = max(_most_lent, in_use() - spare() + size)
-    return spare() > 2 * _most_lent
-
-
-def give_back(buffer: Tensor) -> None:
-    _spare.append(buffer)
+def was_used() -> bool:
+    """Whether a buffer has been asked for since the last call."""
+    global _was_used
+    answer, _was_used = _was_used, False
+    return answer
 
 
 def drop_spare() -> None:
-    _spare.clear()
+    with _lock:
+        for each in [each for each in _buffers if each.borrower() is None]:
+            _buffers.remove(each)
+            fallback.count_buffers(-each.tensor.numel())
+            if each.device.type == "cuda":
+                with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork
+                    torch.cuda.synchronize(each.device)
+                    torch.cuda.cudart().cudaHostUnregister(each.tensor.data_ptr())
 
 
-def _release(address: int, device: torch.device, _kept_until_now: Tensor) -> None:
-    unpin(address, device)
+def _bytes_of(buffers: list[_Buffer]) -> int:
+    return sum(each.tensor.numel() for each in buffers)
+
+
+def _pin(size: int, device: torch.device) -> Tensor | None:
+    with torch_private.unobserved(), torch_private.without_overrides():
+        tensor = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+    runtime: Any = torch.cuda.cudart() if device.type == "cuda" else None
+    if runtime and int(runtime.cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)):
+        with contextlib.suppress(RuntimeError):  # the next launch would report this error as its own
+            torch.zeros(1, device=device)
+        return None
+    return tensor

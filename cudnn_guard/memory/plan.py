@@ -4,188 +4,213 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
+import time
 import weakref
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch.nn import Module
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
-from cudnn_guard.engine import cache, report, retry
+from cudnn_guard.engine import cache
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Call, Plan
 from cudnn_guard.engine.scope import Scope
-from cudnn_guard.engine.target import Target
+from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
-from cudnn_guard.memory import fragmentation, watch
-from cudnn_guard.memory.blocks import CannotProfile, Profile, Profiler
+from cudnn_guard.memory import fragmentation, limits, reclaim, watch
 from cudnn_guard.memory.budget import Amounts, Budget
 from cudnn_guard.memory.forward_pass import ForwardPass
-from cudnn_guard.memory.recomputation import differ
-from cudnn_guard.memory.watch import Watch
-from cudnn_guard.state import device_memory, trees
+from cudnn_guard.memory.slowdown import describe_size
+from cudnn_guard.memory.watch import MemoryPressureMode
+from cudnn_guard.reporting.log import log
+from cudnn_guard.state import device_memory
 from cudnn_guard.state.errors import NotApplicable
-from cudnn_guard.state.weak import WeakIdDict
+from cudnn_guard.state.module_index import index_of, unwrapped
 
-_LOSS_COPIES = 3  # of an output: a log-softmax, its gradient and the output's own
-_SPARE = 0.03  # of what is saved, for the small things that come after the model
 _MORE_ROOM = 0.1
+_REMIND_EVERY = 600.0  # seconds
+_PASSES_TO_SETTLE = 30  # where inputs keep growing
+
+
+class LaterCalls(Target):
+    """A model whose call has ended, or the code of a guard that has no model. It only takes plans for later calls."""
+
+    rerun_action = "Went on"
+
+    def __init__(self, scope: Scope, model: Module | None, device: torch.device) -> None:
+        self.scope, self._model, self.device = scope, model, device
+        self.owner, self.key = (scope.site, "no model") if model is None else (model, None)
+
+    def rerun(self, attempt: Attempt) -> contextlib.AbstractContextManager[Call]:
+        raise NotApplicable("nothing has failed")
+
+    def models(self) -> list[Module]:
+        return [] if self._model is None else [self._model]
+
+    def gpu(self) -> torch.device | None:
+        return self.device if self.device.type == "cuda" else None
 
 
 @dataclass
 class MemoryPlan(Plan[Target]):
-    """A model's passes with as little of its saved tensors recomputed, or kept on the host, as makes them fit."""
+    """Passes with as little of their saved tensors recomputed, or kept on the host, as makes them fit."""
 
-    saves_memory = per_model = watches_step = True
-    offloads: ClassVar[bool] = False
+    saves_memory = per_model = adoptable = True
+    recomputes: ClassVar[bool]
 
-    recomputes: bool
+    _latest_pass: ForwardPass | None = field(default=None, compare=False, init=False)  # of code with no model
 
     def is_worth_trying(self, fault: Fault, target: Target) -> bool:
-        """Not where a costlier one has failed, nor where this one has, with a watch that did all it could."""
-        if fault.kind is not FaultKind.MEMORY or not isinstance(target, (ModelTarget, StepTarget)):
+        """Not where such a plan has failed already, with a watch that did all it could."""
+        if fault.kind is not FaultKind.MEMORY or not isinstance(target, (ModelTarget, StepTarget, LaterCalls)):
+            return False
+        if fault.overflowed and isinstance(target, StepTarget):  # its models are asked next
+            return False
+        models = target.models()
+        if all(index_of(model).compiled for model in models) and (models or not isinstance(target, LaterCalls)):
             return False
         known = next((plan for plan in cache.in_force(target) if isinstance(plan, MemoryPlan)), None)
-        if known is None or known.cost < self.cost:
+        if known is None or self.recomputes > known.recomputes:
             return True
-        known_budgets = (each for model in target.models() for each in budgets.all_of(model))
-        watched = any(each.watched and not each.is_on_trial for each in known_budgets)
-        same = (type(known), known.recomputes) == (type(self), self.recomputes)
-        return same and (not watched or isinstance(target, StepTarget))
+        watched = any(each.watched and not each.is_on_trial for model in models for each in budgets.all_of(model))
+        return type(known) is type(self) and not fault.overflowed and (not watched or isinstance(target, StepTarget))
 
     def suits(self, target: object) -> bool:
-        return isinstance(target, ModelTarget) and not target.call.index.sharded
+        return isinstance(target, (ModelTarget, LaterCalls))
 
     def replaces(self, other: Plan[Any]) -> bool:
         return other.saves_memory and other.per_model
 
-    def context(self, target: Target) -> contextlib.AbstractContextManager[object]:
-        """A step's loss is watched too."""
-        return self._watch(None, target, isinstance(target, StepTarget))
-
     def wrap(self, call: Call, target: Target) -> Call:
         return partial(self._forward, call, target) if isinstance(target, ModelTarget) else call
 
-    @contextlib.contextmanager
-    def backward_context(self, target: Target) -> Iterator[None]:
-        assert isinstance(target, ModelTarget)
-        budget = budgets.of(target.call)
-        unverified = budget.unverified = []
-        try:
-            with budget.meter.running(), self._watch(budget, target, budget.needs_mode):
-                yield
-        finally:
-            budget.unverified = None
-        differs = differ([first for _, first, _ in unverified], [second for _, _, second in unverified])
-        for (module, _, _), found in zip(unverified, differs, strict=True):
-            if found:
-                budget.rule_out(module)
-                self._flag(f"For one step, a recomputed {type(module).__name__} differed from its first run.", target)
-
     def relaxed(self, target: Target) -> list[None]:
         """No trial is needed, since a watched pass cannot fail where this plan would do."""
-        if not isinstance(target, ModelTarget):
-            return []
-        budget, room = budgets.of(target.call), device_memory.room_on(target.gpu())
+        budget, room = _budget_of(target), device_memory.room_on(target.gpu())
         more = room is None or budget.room is None or room > budget.room * (1 + _MORE_ROOM)
         budget.room = room if more else budget.room
-        if more or budget.uses_pool:
+        if more or budget.overflows:
             budget.watch(from_scratch=more)
         return [None] if more and not watch.is_possible(target) else []
 
     def is_needed(self, target: Target) -> bool:
-        return not (isinstance(target, ModelTarget) and watch.is_possible(target) and budgets.of(target.call).is_spent)
+        return not (watch.is_possible(target) and _budget_of(target).is_spent)
 
-    def grower(self, target: Target) -> Callable[[int], bool] | None:
-        """What makes room when no saved tensor is left to give way."""
-        return None
-
-    def begin(self, budget: Budget, target: ModelTarget) -> None:
-        """Before each forward pass."""
+    def begin_without_a_model(self, target: LaterCalls) -> None:
+        """The next pass may begin after backward or after the update, so one that has saved nothing begins again."""
+        budget, earlier = _budget_of(target), self._latest_pass
+        if earlier is not None and not earlier.saves and earlier.thread == threading.get_ident():
+            earlier.begin(target.scope, self._watch(budget, target))
+        else:
+            self._latest_pass = self._begin(budget, target, target.device, 1, True)
 
     def _forward(self, forward: Call, target: ModelTarget) -> Any:
-        call, scope, budget = target.call, target.scope, budgets.of(target.call)
+        call, scope, budget = target.call, target.scope, _budget_of(target)
+        weight = next(call.module.parameters(), None)
+        devices = [each.device for each in (*call.inputs(), *([] if weight is None else [weight]))]
+        device = next((each for each in devices if each.type == "cuda"), torch.device("cpu"))
+        saves = call.records_graph and not call.index.compiled and not torch_private.saves_are_hooked()
+        saving = self._begin(budget, target, device, call.size, saves)
+        self._remind(budget, call.module)
+        mode = None if saving else self._watch(budget, target)
+        # Only in its own thread does a guard get to end a pass that outlasts the model.
+        goes_on = not scope.in_other_thread and torch_private.CAN_READ_SAVED_TENSOR_HOOKS and watch.is_possible(None)
+        try:
+            with budget.meter.running(), mode.watching() if mode else contextlib.nullcontext():
+                output = forward()
+        except BaseException:
+            goes_on = False
+            raise
+        finally:
+            if saving and not goes_on:
+                saving.end()
+        if saving:
+            saving.settle()
+        return output
+
+    def _begin(
+        self, budget: Budget, target: Target, device: torch.device, size: int, saves: bool
+    ) -> ForwardPass | None:
+        scope = target.scope
         if budget.plan is None or budget.plan() is not self:
             budget.end_trial()
-            budget.watch(from_scratch=budget.is_spent or budget.means != (self.recomputes, self.offloads))
-            budget.plan, budget.means = weakref.ref(self), (self.recomputes, self.offloads)
-            budget.room = device_memory.room_on(target.gpu())
-            fragmentation.avoid(self, target.gpu())
-        hooks_saves = call.records_graph and not call.index.compiled and not torch_private.saves_are_hooked()
-        profile = self._profile(forward, target, budget) if self.recomputes and hooks_saves else None
-        self.begin(budget, target)
-        ahead = budget.begin(call, target.gpu(), measures=self.offloads)
-        ahead = ahead if watch.is_possible(target) else Amounts(math.inf, math.inf)
-        if hooks_saves and (budget.watched or ahead.recompute > 0 or ahead.offload > 0):
-            saving = ForwardPass(call, scope, budget, ahead, profile, self.offloads)
-            target.on_child, forward = saving.on_module if profile else None, partial(saving.run, forward)
-        try:
-            with budget.meter.running(), self._watch(budget, target, budget.needs_mode):
-                output = forward()
-                if budget.watched and not scope.dry_run:
-                    _leave_room(output, budget)
-                return output
-        finally:
-            target.on_child = None
+            budget.watch(from_scratch=budget.is_spent)
+            budget.plan, budget.room = weakref.ref(self), device_memory.room_on(target.gpu())
+        fragmentation.avoid(self, target.gpu())
+        limit = 0 if limits.is_searching() or fallback.why_pointless(device) else scope.settings.host_limit
+        if budget.ran_short and fallback.on_host():  # this pass needs less than the last one
+            reclaim.hurry()
+            reclaim.look()
+        ahead = budget.begin(size, target.gpu(), measures=limit != 0)
+        can_watch = watch.is_possible(target)
+        ahead = ahead if can_watch else Amounts(0, math.inf)
+        if not saves or not (budget.watched or ahead.recompute > 0 or ahead.offload > 0 or budget.needs_mode):
+            return None
+        saving = ForwardPass(device, budget, ahead, _room(target), self.recomputes, limit)
+        saving.begin(scope, self._watch(budget, target))
+        return saving
 
-    def _watch(self, budget: Budget | None, target: Target, on: bool = True) -> contextlib.AbstractContextManager[None]:
-        reserves = budget is not None and (budget.chunked or budget.watched)
-        mode = Watch(budget or Budget(watched=False), target.scope.settings, self.grower(target))
-        return mode.watching(on and watch.is_possible(target), target.gpu() if reserves else None)
+    def _watch(self, budget: Budget, target: Target) -> MemoryPressureMode | None:
+        if not (budget.needs_mode and watch.is_possible(target)):
+            return None
+        return mode_for(budget, target.scope, target.gpu())
 
-    def _profile(self, forward: Call, target: ModelTarget, budget: Budget) -> Profile | None:
-        call = target.call
-        if budget.profile is None and call.is_repeatable() and target.scope.settings.allows("recompute"):
-            profiler = Profiler(call.inputs())
-            target.on_child = profiler.on_module
-            try:
-                with call.again(partial(self._flag, target=target)), self._watch(budget, target):
-                    budget.profile = profiler.run(forward)
-                call.check_repeatable().restore()
-                device_memory.release(collect=False)  # long-lived tensors would split its blocks
-            except CannotProfile:
-                budget.profile = Profile(0, WeakIdDict())
-            except NotApplicable as refusal:
-                _refuse(self, str(refusal), target.scope)
-                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {refusal}.") from None
-            finally:
-                target.on_child = None
-        if budget.profile and budget.profile.modules.entries and target.scope.settings.allows("recompute"):
-            return budget.profile
-        if not self.offloads and not target.scope.imposed:
-            _refuse(self, "no module of it can be shown to give the same output twice", target.scope)
-        return None
-
-    def _flag(self, caveat: str, target: Target) -> None:
-        if target.scope.settings.exact_only:
-            _refuse(self, retry.not_exact(self, caveat), target.scope)
-            raise RuntimeError(f"CUDA out of memory was not cured exactly, and {retry.not_exact(self, caveat)}.")
-        report.add_caveat(self, caveat, target.scope)
+    def _remind(self, budget: Budget, model: Module) -> None:
+        now, knows = time.monotonic(), budget.is_settled or budget.passes > _PASSES_TO_SETTLE
+        if knows and (budget.told_at is None or now > budget.told_at + _REMIND_EVERY):
+            budget.told_at = now
+            if budget.way.amounts.offload or budget.overflows:
+                name, how = type(unwrapped(model)).__name__, how_slow(budget, as_ratio=True)
+                log("WARNING", f"cudnn_guard: {name} runs {how} With `host_memory=0` it would raise the error.")
 
 
-def loss_bytes(output: Any) -> list[tuple[int, torch.device]]:
-    """A guess at what the code after the model allocates. A model that returns its loss has done that already."""
-    outputs = trees.tensors(output)
-    if any(tensor.requires_grad and not tensor.dim() for tensor in outputs) or not outputs:
-        return []
-    first = max(outputs[:2], key=torch.Tensor.numel)
-    copies = _LOSS_COPIES if first.requires_grad else 1
-    return [(first.numel() * max(first.itemsize, 4), first.device)] * copies if first.is_floating_point() else []
+@contextlib.contextmanager
+def for_backward(scope: Scope, passes: list[ForwardPass]) -> Iterator[None]:
+    """Goes around a backward pass, while graphs of these passes live."""
+    with contextlib.ExitStack() as stack:
+        latest = {id(each.budget): each for each in passes}.values()
+        for each in latest:
+            stack.enter_context(each.meter.running())
+        watched = next((each for each in reversed(latest) if each.budget.needs_mode and each.has_had_modes), None)
+        if watched is not None and not watch.is_active():
+            gpu = watched.device if watched.device.type == "cuda" else None
+            stack.enter_context(mode_for(watched.budget, scope, gpu).watching())
+        del passes[:], latest, watched  # so that they end with their graphs
+        yield
 
 
-def _leave_room(output: Any, budget: Budget) -> None:
-    """No guard can run a block's loss again, so it must not be the first to find the GPU full."""
-    spare = [(int(_SPARE * budget.total), tensor.device) for tensor in trees.tensors(output)[:1]]
-    with contextlib.suppress(torch.cuda.OutOfMemoryError):
-        ballast = [torch.empty(n, dtype=torch.uint8, device=device) for n, device in (*spare, *loss_bytes(output))]
-        del ballast
+def mode_for(budget: Budget, scope: Scope, gpu: torch.device | None) -> MemoryPressureMode:
+    """Room for chunks is held back only where the GPU overflows."""
+    settings = scope.settings
+    may_chunk = settings.allows("split_batch") or settings.host_limit != 0
+    reserves = budget.has_overflowed and (budget.chunked or budget.watched)
+    return MemoryPressureMode(budget, may_chunk, gpu if reserves else None)
 
 
-def _refuse(plan: Plan[Any], reason: str, scope: Scope) -> None:
-    if scope.retrying is not None and scope.retrying.current is plan:
-        raise NotApplicable(reason)
+def how_slow(budget: Budget, as_ratio: bool) -> str:
+    measured, size = budget.meter.describe(as_ratio), describe_size(fallback.pinned())
+    how = f", which takes {measured}" if measured else ", which is slow"
+    return f"with up to {size} in host memory{how}. A smaller input, or {size} more on the GPU, would end that."
+
+
+def _budget_of(target: Target) -> Budget:
+    return budgets.of(target.owner, target.call.modes if isinstance(target, ModelTarget) else None)
+
+
+def _room(target: Target) -> float:
+    """The bytes that a pass has for its saved tensors. The gradients will take their part."""
+    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
+    if room is None:
+        return math.inf
+    weights = (weight for model in target.models() for weight in index_of(model).parameters())
+    grads = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.is_leaf and weight.grad is None)
+    return max(room - grads, room / 4)

@@ -1,9 +1,10 @@
-"""The tensors that a forward pass saves for backward, in the care of the guard's own hooks."""
+"""The tensors that a pass saves for backward, in the care of the guard's own hooks."""
 
 from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -11,325 +12,317 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from operator import methodcaller
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import Parameter
+from torch import Tensor, UntypedStorage
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import overflow, pinned
+from cudnn_guard.allocator import fallback
+from cudnn_guard.memory import pinned, replay, verification
+from cudnn_guard.memory.replay import Value, view_of
 from cudnn_guard.memory.slowdown import Meter
+from cudnn_guard.memory.verification import Original, Trust
 from cudnn_guard.state import tensors
 
-_SMALLEST = {"cuda": 2**18, "cpu": 2**8}  # bytes; less is not worth a copy of its own
+_MOST_AHEAD = 3  # values that have come back before backward has asked for them
+
+_filling: dict[int, tuple[torch.cuda.Event, UntypedStorage]] = {}  # which must outlive their copies, even if unused
+unpack: Callable[[Any], Tensor] = methodcaller("get")
 
 
-class Source(Protocol):
-    """What can make a dropped tensor again."""
+class KeptTensor:
+    """What autograd holds in the place of a tensor that stays as it is."""
 
-    def recompute(self) -> None: ...
+    __slots__ = ("_version", "tensor")
 
-
-class SavedTensor:
-    """What autograd holds in the place of a tensor."""
-
-    __slots__ = ("__weakref__", "_layout", "_saved_at", "alias", "source", "storage", "value")
-
-    def __init__(self, tensor: Tensor) -> None:
-        with torch_private.unobserved() if tensors.is_plain(tensor) else contextlib.nullcontext():
-            self.alias = tensor.detach()  # it keeps the version counter, even without the data
-        self.value: Tensor | None = self.alias
-        self.storage: SavedStorage | None = None
-        self.source: Source | None = None
-        self._saved_at = tensors.version(tensor)
-        self._layout: Any = None
+    def __init__(self, tensor: Tensor, may_hold_it: bool = True) -> None:
+        """An output that held itself would be a cycle through its node."""
+        self.tensor = tensor if may_hold_it and tensor.grad_fn is None else tensor.detach()
+        self._version = tensors.version(tensor)
 
     def has_changed(self) -> bool:
-        return tensors.version(self.alias) != self._saved_at
+        return tensors.version(self.tensor) != self._version
 
     def get(self) -> Tensor:
         if self.has_changed():  # autograd leaves this check to whoever has set the hooks
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: it is "
-                f"at version {tensors.version(self.alias)}; expected version {self._saved_at} instead."
+                f"at version {tensors.version(self.tensor)}; expected version {self._version} instead."
             )
-        if self.storage is not None:
-            data = self.storage.use()
-            if self.value is None:
-                with torch_private.unobserved():
-                    return self.alias.new_empty(0).set_(data, *self._layout)
-        elif self.value is None and self.source is not None:
-            self.source.recompute()
-        if self.value is None:
-            raise RuntimeError("this tensor was freed after a failed backward pass")
-        with torch_private.unobserved() if tensors.is_plain(self.value) else contextlib.nullcontext():
-            return self.value.detach()  # autograd may use this very object, which `empty` must not reach
-
-    def fits(self, tensor: Tensor) -> bool:
-        return self._layout is None or (tensor.shape, tensor.dtype) == (self._layout[1], self.alias.dtype)
-
-    def empty(self) -> None:
-        alias = self.alias
-        if self._layout is None and tensors.is_plain(alias) and not (alias.is_quantized or alias.is_inference()):
-            self._layout = alias.storage_offset(), alias.shape, alias.stride()
-            with torch_private.unobserved():
-                alias.data = alias.new_empty(0)
-        if self._layout is not None:
-            self.value = None
-
-    def drop(self) -> None:
-        self.storage = None
-        self.empty()
+        return self.tensor
 
 
-class Placeholder:
-    """What autograd holds in the place of a tensor that was dropped at once."""
+class SavedTensor:
+    """What autograd holds in the place of a tensor whose storage may leave the device."""
 
-    __slots__ = ("__weakref__", "_shape", "source", "value")
+    __slots__ = ("_index", "_layout", "_storage", "_value")
 
-    def __init__(self, tensor: Tensor, source: Source) -> None:
-        self._shape, self.source = tensors.shape(tensor), source
-        self.value: Tensor | None = None
+    def __init__(self, tensor: Tensor, value: Value) -> None:
+        self._value, self._storage, self._layout = value, value.saved, replay.layout_of(tensor)
+        self._index = len(value.saved.views)
+        value.saved.views.append(KeptTensor(tensor, may_hold_it=False))
 
-    def get(self) -> Tensor | None:
-        if self.value is None:
-            self.source.recompute()
-        return self.value
-
-    def fits(self, tensor: Tensor) -> bool:
-        return tensors.shape(tensor) == self._shape
-
-    def drop(self) -> None:
-        self.value = None
-
-
-unpack: Callable[[Any], Tensor] = methodcaller("get")
+    def get(self) -> Tensor:
+        if views := self._storage.views:
+            self._storage.owner.prefetch()
+            return views[self._index].get()  # type: ignore[no-any-return]
+        return view_of(self._value.get(), self._layout)
 
 
 class SavedStorage:
-    """The memory behind one or more saved tensors: on the device, on the host, or in both places."""
+    """Where a saved value is: on the device, on the host, in both places, or only in its recipe.
+
+    It leaves the device only once the program has let go of it. So no write can follow, seen or unseen.
+    """
 
     host: Tensor | None = None
-    _copied: torch.cuda.Event | None = None
-    _user = -1  # the node that has asked for it last
+    original: Original | None = None  # once it has been dropped
+    in_flight: torch.cuda.Event | None = None
+    is_waiting = True  # whether backward has yet to ask for it
 
-    def __init__(self, owner: SavedTensors, tensor: Tensor) -> None:
-        self._owner, self.device, self.version = owner, tensor.device, tensors.version(tensor)
-        self.data: torch.UntypedStorage | None = tensor.untyped_storage()
-        self.original, self.nbytes = weakref.ref(self.data), self.data.nbytes()
-        self.views: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
-        self._stream = torch.cuda.current_stream(self.device) if tensor.is_cuda else None
-        self.number, owner.count = owner.count, owner.count + 1
-        owner.resident += self.nbytes
+    def __init__(self, owner: SavedTensors, place: float) -> None:
+        self.owner, self.place = owner, place
+        self.views: list[KeptTensor] = []  # until it first leaves
 
-    def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # a dead context, or the interpreter's end
-            self.release()
-            if self.host is not None:
-                pinned.give_back(self.host)
 
-    @property
-    def is_in_use(self) -> bool:
-        return self._user == _running_node() != -1
+@dataclass
+class Schedule:
+    """When the copies on the device had to give way in the watched passes, by the place of each value."""
 
-    @property
-    def is_waiting(self) -> bool:
-        """Whether backward has yet to ask for it."""
-        return self._user == -1
+    release_at: dict[float, int] = field(default_factory=dict)  # after so many tensors were saved
+    fetch_below: dict[float, int] = field(default_factory=dict)  # once backward has passed this node
 
-    def copy_out(self, limit: int | None) -> bool:
-        self.host = pinned.take(self.nbytes, self.device, limit)
-        self._copy(outwards=True)
-        return self.host is not None
 
-    def release(self) -> None:
-        """The allocator hands the memory on in the order of its stream, so it is that stream which waits."""
-        if self.data is not None:
-            self._wait()
-            for view in list(self.views):
-                if view.storage is self:
-                    view.empty()
-            self.data = None
-            self._owner.resident -= self.nbytes
+class SavedTensors:
+    """Those of one pass, on one device and one stream. The earliest leave first, since backward needs them last.
 
-    def fetch(self, if_there_is_room: bool = False) -> bool:
-        self.data = self.original()  # something else may have kept it on the device all along
-        if self.data is None:
-            with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext():
-                room = self._try_to_allocate() if if_there_is_room and self._stream else self._allocate()
-            if room is None:
-                return False
-            self.data = room.untyped_storage()
-            self._copy(outwards=False)
-        self._owner.resident += self.nbytes
+    A copy to the host starts at once, but the device's memory is let go as late as the schedule allows. In backward,
+    the copies come back as early as it allows.
+    """
+
+    has_replayed = False
+
+    def __init__(
+        self, device: torch.device, meter: Meter, schedule: Schedule, trust: Trust, limit: fallback.Limit
+    ) -> None:
+        self.device, self.meter, self._schedule, self._trust, self._limit = device, meter, schedule, trust, limit
+        self.saves = 0  # tensors
+        self.total = self.dropped = self.offloaded = 0  # bytes
+        self.lock = threading.RLock()
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._first_node = torch_private.next_node_number()
+        self._copied: deque[weakref.ref[Value]] = deque()  # in both places, the one that is needed last first
+        self._away: list[weakref.ref[Value]] = []  # on the host only
+        self._unchecked: list[tuple[Original, Tensor]] = []
+
+    def look_after(self, value: Value, place: float) -> None:
+        value.saved = SavedStorage(self, place)
+        self.total += value.nbytes
+
+    def is_free(self, value: Value) -> bool:
+        """Whether nothing but autograd uses its memory, so that giving it up would free that."""
+        return value.data is not None and torch_private.tensors_on(value.data) <= len(value.saved.views)
+
+    def can_drop(self, value: Value) -> bool:
+        return value.call is not None and bool(value.saved.views) and value.call.op not in self._trust.failed
+
+    def drop(self, value: Value) -> None:
+        saved, call, data = value.saved, value.call, value.data
+        assert call is not None and data is not None
+        dtype = saved.views[0].tensor.dtype
+        sums = verification.sums_of(data, dtype)
+        saved.original = Original(call.op, saved.place, dtype, call.may_round_otherwise, sums)
+        if self._trust.needs_a_copy(saved.place):
+            with self.meter.setting_up():
+                self._copy_out(value)
+        self._release(value)
+        self.dropped += value.nbytes
+
+    def offload(self, value: Value) -> bool:
+        """Start its copy to the host, if the limit allows."""
+        if not self._copy_out(value):
+            return False
+        value.call = None
+        self.offloaded += value.nbytes
+        self._copied.append(weakref.ref(value))
         return True
 
-    def use(self) -> torch.UntypedStorage:
-        self._user = _running_node()
-        if self.data is None:
-            self.fetch()
-        data = self.data
-        self._owner.prefetch()
-        if data is not self.original():
-            self._wait()
-        assert data is not None
-        return data
+    def has_copies(self) -> bool:
+        return bool(self._copied)
 
-    def _allocate(self) -> Tensor:
-        return torch.empty(self.nbytes, dtype=torch.uint8, device=self.device)
+    def release(self, amount: float) -> int:
+        """Let go of about so many bytes that the host has too, and have later passes do so by now."""
+        freed, skipped = 0, []
+        while self._copied and freed < amount:
+            if (value := (ref := self._copied.popleft())()) is None:
+                continue
+            if not self.is_free(value):
+                skipped.append(ref)
+                continue
+            self._release(value)
+            self._away.append(ref)
+            freed += value.nbytes
+            if torch_private.in_backward():
+                self._schedule.fetch_below[value.saved.place] = self._position()
+            else:
+                self._schedule.release_at[value.saved.place] = self.saves
+        self._copied.extendleft(reversed(skipped))
+        return freed
 
-    def _try_to_allocate(self) -> Tensor | None:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), torch_private.unobserved():  # no watch makes room
-            return None if overflow.holds(room := self._allocate()) else room
+    def release_due(self, everything: bool = False) -> None:
+        while self._copied:
+            value = self._copied[0]()
+            if value and not everything and self._schedule.release_at.get(value.saved.place, math.inf) > self.saves:
+                break
+            self._away.append(self._copied.popleft())
+            if value is not None:
+                self._release(value)
+
+    def use(self, value: Value) -> None:
+        """Have it on the device, ready for the current stream."""
+        saved, stream = value.saved, self._stream
+        is_own_stream = stream is None or torch_private.raw_stream(self.device.index) == stream.cuda_stream
+        with self.lock:
+            if value.data is None:
+                with contextlib.nullcontext() if is_own_stream else torch.cuda.stream(stream):
+                    self._restore(value)
+            saved.is_waiting = False
+            self.prefetch()
+            self._wait(value)
+        if stream is not None and not is_own_stream and value.data is not None:
+            current = torch.cuda.current_stream(self.device)
+            current.wait_stream(stream)
+            _bytes_of(value.data).record_stream(current)
+
+    def prefetch(self) -> None:
+        while self._away:
+            with self.lock:
+                ref = self._away.pop()
+                if (value := ref()) is not None and value.data is None and not self._fetch_ahead(value):
+                    self._away.append(ref)
+                    return
+                self._copied.appendleft(ref)
+
+    def _restore(self, value: Value) -> None:
+        saved = value.saved
+        if value.call is not None:
+            self.has_replayed = True
+            try:
+                replay.replay(value, self._verify)
+                return
+            except replay.InputIsGone:
+                self._trust.failed.add(saved.original.kind)
+                if saved.host is None:
+                    raise RuntimeError(verification.DIFFERS) from None
+                value.call = None
+        value.data = torch.empty(value.nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
+        self._copy(value, outwards=False)
+
+    def _verify(self, value: Value) -> None:
+        if (saved := value.saved) is None or (old := saved.original) is None or value.data is None:
+            return
+        if saved.host is None:
+            self._unchecked.append((old, verification.sums_of(value.data, old.dtype)))
+            if not torch_private.in_backward():
+                self._check()
+            elif len(self._unchecked) == 1:
+                torch_private.after_backward(self._check)
+            return
+        with self.meter.setting_up():
+            is_equal = verification.has_bytes(value.data, saved.host)
+        if is_equal or (
+            old.may_round_otherwise
+            and self._stream
+            and not verification.differing([(old, verification.sums_of(value.data, old.dtype))])
+        ):
+            self._trust.passed[old.place] += 1
+        else:
+            self._trust.failed.add(old.kind)
+        if not is_equal:
+            self._copy(value, outwards=False)
+            self._wait(value)
+
+    def _check(self) -> None:
+        pairs, self._unchecked = self._unchecked, []
+        if pairs and (wrong := verification.differing(pairs)):
+            self._trust.failed.update(each.kind for each in wrong)
+            self._trust.passed.clear()
+            raise RuntimeError(verification.DIFFERS)
+
+    def _fetch_ahead(self, value: Value) -> bool:
+        place = value.saved.place
+        too_early = self._position() >= self._schedule.fetch_below.get(place, math.inf)
+        ahead = (other for ref in islice(self._copied, _MOST_AHEAD) if (other := ref()) and other.saved.is_waiting)
+        if too_early or not torch_private.in_backward() or sum(1 for _ in ahead) >= _MOST_AHEAD:
+            return False
+        if (room := self._try_to_allocate(value.nbytes)) is None:
+            self._schedule.fetch_below[place] = self._position()
+            return False
+        value.data = room
+        self._copy(value, outwards=False)
+        return True
+
+    def _try_to_allocate(self, nbytes: int) -> UntypedStorage | None:
+        if self._stream is None:
+            return None
+        with (
+            contextlib.suppress(torch.cuda.OutOfMemoryError),
+            torch_private.unobserved(),  # no watch makes room
+            fallback.using(fallback.Mode.GPU_ONLY),
+            torch.cuda.stream(self._stream),
+        ):
+            room = torch.empty(nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
+            return None if fallback.holds(room) else room
         return None
 
-    def _copy(self, outwards: bool) -> None:
-        if self.host is None or self.data is None:
+    def _position(self) -> int:
+        node = torch_private.current_node()
+        return (-1 if node is None else torch_private.node_number(node)) - self._first_node
+
+    def _copy_out(self, value: Value) -> bool:
+        saved = value.saved
+        saved.host = None if self._limit == 0 else pinned.take(value.nbytes, self.device, self._limit, saved)
+        self._copy(value, outwards=True)
+        return saved.host is not None
+
+    def _copy(self, value: Value, outwards: bool) -> None:
+        saved = value.saved
+        if saved.host is None or value.data is None:
             return
         side = _side_stream(self.device) if self._stream else None
         if side and self._stream:
             side.wait_stream(self._stream)
         with torch_private.unobserved(), torch.cuda.stream(side) if side else contextlib.nullcontext():
-            here, there = torch.empty(0, dtype=torch.uint8, device=self.device).set_(self.data), self.host
-            target, source = (there[: self.nbytes], here) if outwards else (here, there[: self.nbytes])
+            here = _bytes_of(value.data)
+            target, source = (saved.host, here) if outwards else (here, saved.host)
             target.copy_(source, non_blocking=True)
-        self._copied = side.record_event() if side else None
+        if side:
+            saved.in_flight = side.record_event()
+        if side and not outwards:
+            for key in [key for key, (event, _) in list(_filling.items()) if event.query()]:
+                _filling.pop(key, None)
+            _filling[id(saved)] = saved.in_flight, value.data
 
-    def _wait(self) -> None:
-        if self._copied is not None and self._stream is not None:
-            with self._owner.meter.on_host():
-                self._stream.wait_event(self._copied)
-            self._copied = None
+    def _wait(self, value: Value) -> None:
+        saved = value.saved
+        if saved.in_flight is not None and self._stream is not None:
+            with self.meter.on_host():
+                self._stream.wait_event(saved.in_flight)
+            saved.in_flight = None
+            _filling.pop(id(saved), None)
 
-
-@dataclass
-class Schedule:
-    """When the copies on the device had to give way in the watched passes, by the number of each storage."""
-
-    release_at: dict[int, int] = field(default_factory=dict)  # after so many tensors were saved
-    fetch_below: dict[int, int] = field(default_factory=dict)  # once backward has passed this node
-
-
-class SavedTensors:
-    """Those of one forward pass. The earliest go to the host first, since backward needs them last.
-
-    A copy starts at once, but the device's memory is let go as late as the schedule allows. In backward, the copies
-    come back as early as it allows.
-    """
-
-    def __init__(self, inputs: list[Tensor], meter: Meter, schedule: Schedule, limit: int | None) -> None:
-        self.meter, self._schedule, self._limit, self._inputs = meter, schedule, limit, tensors.storages(inputs)
-        self.total = self.resident = self.offloaded = 0  # bytes
-        self.count = 0  # of storages
-        self.all: weakref.WeakSet[SavedTensor] = weakref.WeakSet()
-        self._saves, self._first_node, self._most_resident = 0, torch_private.next_node_number(), 0
-        self._by_id: weakref.WeakValueDictionary[int, SavedStorage] = weakref.WeakValueDictionary()
-        self._waiting: deque[weakref.ref[SavedStorage]] = deque()  # on the device only
-        self._copied: deque[weakref.ref[SavedStorage]] = deque()  # in both places, the one that is needed last first
-        self._away: list[weakref.ref[SavedStorage]] = []  # on the host only
-
-    def save(self, tensor: Tensor) -> SavedTensor:
-        saved = SavedTensor(tensor)
-        self.all.add(saved)
-        self._saves += 1
-        if is_activation(tensor) and (key := torch_private.storage_id(tensor)) not in self._inputs:
-            storage = self._by_id.get(key)
-            outdated = storage and storage.host is not None and storage.version != tensors.version(tensor)
-            if storage is None or outdated or storage.original() is not tensor.untyped_storage():
-                storage = self._by_id[key] = SavedStorage(self, tensor)
-                self.total += storage.nbytes
-                self._waiting.append(weakref.ref(storage))
-            saved.storage = storage
-            storage.views.add(saved)
-            if storage.data is None:
-                saved.empty()
-        return saved
-
-    def offload(self, amount: float, spared: Source | None = None) -> int:
-        """Start copies of about so many bytes."""
-        before, skipped = self.offloaded, []
-        while self._waiting and self.offloaded - before < amount:
-            if (storage := (ref := self._waiting.popleft())()) is None:
-                continue
-            if storage.is_in_use or (spared and all(view.source is spared for view in storage.views)):
-                skipped.append(ref)
-            elif storage.copy_out(self._limit):
-                self.offloaded += storage.nbytes
-                self._copied.append(ref)
-            else:
-                skipped.append(ref)
-                break
-        self._waiting.extendleft(reversed(skipped))
-        return self.offloaded - before
-
-    def release(self, amount: float) -> int:
-        """Let go of about so many bytes that the host has too, and have later passes do so by now."""
-        before, skipped, schedule = self.resident, [], self._schedule
-        while self._copied and before - self.resident < amount:
-            if (storage := (ref := self._copied.popleft())()) is not None and storage.is_in_use:
-                skipped.append(ref)
-            elif storage is not None:
-                storage.release()
-                self._away.append(ref)
-                if torch_private.in_backward():
-                    schedule.fetch_below[storage.number] = self._position()
-                else:
-                    schedule.release_at[storage.number] = self._saves
-        self._copied.extendleft(reversed(skipped))
-        return before - self.resident
-
-    def release_due(self, everything: bool = False) -> None:
-        while self._copied:
-            storage = self._copied[0]()
-            if storage and not everything and self._schedule.release_at.get(storage.number, math.inf) > self._saves:
-                break
-            self._away.append(self._copied.popleft())
-            if storage is not None:
-                storage.release()
-        self._most_resident = self.resident
-
-    def prefetch(self) -> None:
-        while self._away:
-            ref = self._away.pop()
-            if (storage := ref()) is not None and storage.data is None and not self._fetch_ahead(storage):
-                self._away.append(ref)
-                return
-            self._copied.appendleft(ref)
-
-    def _fetch_ahead(self, storage: SavedStorage) -> bool:
-        too_early = self._position() >= self._schedule.fetch_below.get(storage.number, math.inf)
-        is_ahead = any((other := ref()) and other.is_waiting for ref in islice(self._copied, 1))
-        if too_early or (is_ahead and self.resident + storage.nbytes > self._most_resident):
-            return False
-        if storage.fetch(if_there_is_room=True):
-            return True
-        self._schedule.fetch_below[storage.number] = self._position()
-        return False
-
-    def _position(self) -> int:
-        return _running_node() - self._first_node
-
-    def discard(self) -> None:
-        """Their backward pass has failed, and will not come back."""
-        for saved in list(self.all):
-            saved.source = None
-            saved.drop()
+    def _release(self, value: Value) -> None:
+        """Our stream waits for the copy. If the memory came from another stream, the allocator waits for ours."""
+        if value.saved.in_flight is not None and self._stream is not None and value.data is not None:
+            self._wait(value)
+            with torch_private.unobserved():
+                _bytes_of(value.data).record_stream(self._stream)
+        value.saved.views, value.data = [], None
 
 
-def is_activation(tensor: Tensor) -> bool:
-    """Whether it is no weight, is large enough to matter, and can be rebuilt from its bytes."""
-    if type(tensor) is not Tensor or not tensors.is_plain(tensor) or tensor.is_quantized:
-        return False
-    if tensor.is_conj() or tensor.is_neg() or isinstance(torch_private.view_base(tensor), Parameter):
-        return False
-    large = tensor.untyped_storage().nbytes() >= _SMALLEST.get(tensor.device.type, math.inf)
-    return large and not (tensor.is_leaf and tensor.requires_grad)
-
-
-def _running_node() -> int:
-    node = torch_private.current_node()
-    return -1 if node is None else torch_private.node_number(node)
+def _bytes_of(data: UntypedStorage) -> Tensor:
+    return view_of(data, (torch.uint8, 0, (data.nbytes(),), (1,)))
 
 
 @cache

@@ -74,3 +74,7 @@ def _elapsed(spans: list[tuple[Any, Any]]) -> float:
     for _, end in spans:
         end.synchronize()
     return float(sum(start.elapsed_time(end) for start, end in spans))
+
+
+def describe_size(nbytes: int) -> str:
+    return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{max(nbytes / 2**20, 1):,.0f} MiB"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,21 +13,23 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from cudnn_guard import torch_private
-from cudnn_guard.diagnosis.errors import FaultKind
-from cudnn_guard.engine.fault import drop_tensors, recognise
-from cudnn_guard.engine.settings import Settings
+from cudnn_guard.allocator import fallback
+from cudnn_guard.allocator.fallback import Mode
+from cudnn_guard.diagnosis.errors import FaultKind, may_hide_memory
+from cudnn_guard.engine.fault import drop_tensors, recognise, requested_bytes
 from cudnn_guard.engine.target import Target
+from cudnn_guard.environment import health
 from cudnn_guard.levels import warmup
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.memory import forward_pass, overflow, workspace
+from cudnn_guard.memory import forward_pass, placement, workspace
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.state import device_memory, tensors, trees
 from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
 from cudnn_guard.state.rng import RandomState
 from cudnn_guard.torch_private import AtenOp
 
-_MAX_GROWTHS = 4  # for one operation
-_UNITS = ("bytes", "KiB", "MiB", "GiB")
+Kernel = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
 _NEW_ZEROS = torch_private.aten("new_zeros")
 
 
@@ -45,117 +46,135 @@ def is_possible(target: Target | None) -> bool:
     return not torch_private.compiled_frames()
 
 
-def requested_bytes(message: str) -> int:
-    found = re.search(rf"Tried to allocate ([\d.]+) ({'|'.join(_UNITS)})", message)
-    return int(float(found[1]) * 1024 ** _UNITS.index(found[2]) * 1.01) if found else 0
+def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
+    """The guard's kernel of a convolution, under a watch of its own while the GPU overflows."""
+
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        with MemoryPressureMode(Budget(), may_chunk=True).pushed():
+            return op(*args, **kwargs)
+
+    def choosing(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_short = fallback.library is not None and fallback.pinned() and args[0].is_cuda and fallback.on_host()
+        if is_short and not (is_active() or torch_private.is_tracing() or health.is_capturing()):
+            function = watched
+        return kernel(function, args, kwargs)
+
+    return choosing
 
 
-class Watch(torch_private.DispatchMode):
-    """A dispatch mode that answers a lack of memory. With `grow`, host memory is its last resort."""
+def is_active() -> bool:
+    return any(isinstance(mode, MemoryPressureMode) for mode in torch_private.active_modes())
 
-    def __init__(self, budget: Budget, settings: Settings, grow: Callable[[int], bool] | None = None) -> None:
+
+class MemoryPressureMode(torch_private.DispatchMode):
+    """A dispatch mode that answers a lack of memory. Saved tensors give way first, and host memory comes last."""
+
+    def __init__(self, budget: Budget, may_chunk: bool, reserve_on: torch.device | None = None) -> None:
         super().__init__()
-        self._budget, self._grow, self._thread = budget, grow, threading.get_ident()
-        self._reserve = workspace.Reserve()
-        self._may_chunk = settings.allows("split_batch") or grow is not None
+        self._budget, self._may_chunk, self._thread = budget, may_chunk, threading.get_ident()
+        self._reserve = workspace.Reserve(reserve_on)
         self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
 
     @contextlib.contextmanager
-    def watching(self, on: bool = True, reserve_on: torch.device | None = None) -> Iterator[None]:
-        if not on:
-            yield
-            return
-        try:
-            self._reserve = workspace.Reserve(reserve_on if self._grow else None)
-            with torch_private.eager_stance(), self.pushed():
+    def watching(self) -> Iterator[None]:
+        with torch_private.eager_stance():
+            try:
+                self.insert()
                 yield
-        finally:
-            self._reserve = workspace.Reserve()
+            finally:
+                self.remove()
+
+    def remove(self) -> None:
+        super().remove()
+        self._reserve = workspace.Reserve()
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         zeros, self._zeros = self._zeros, None
         if zeros and args and type(args[0]) is Tensor and zeros in tensors.storages([args[0]]):
             op = torch_private.in_place_without_a_mode(op) or op
-        undo = _undo(op, args, kwargs)
-        if undo is None:
+        if getattr(op, "is_view", False) or (undo := _undo(op, args, kwargs)) is None:
             return op(*args, **kwargs)
         if op in workspace.COMPOSITES and args[0].is_cuda:
             with self.pushed():
                 if (result := torch_private.decompose(op, args, kwargs)) is not NotImplemented:
                     return result
         run: Callable[[], Any] = partial(op, *args, **kwargs)
-        whole = run
+        whole, chunks_products = run, self._may_chunk and fallback.library is not None and fallback.on_host()
         if (convolution := workspace.Convolution.of(op, args, self._reserve)) and self._needs_chunks(convolution):
             run = convolution.in_chunks
-        elif overflow.pools and self._may_chunk and workspace.multiplies_rows_on_the_host(op, args):
+        elif chunks_products and workspace.multiplies_rows_on_the_host(op, args):
             self._budget.chunked.add(op)
             run = partial(workspace.product_in_chunks, op, args, kwargs, self._reserve)
-        result, start = self._persist(run, undo)
+        result, start = self._persist(run, undo, convolution is not None)
         if op is _NEW_ZEROS and tensors.is_plain(result):
             self._zeros = torch_private.storage_id(result)
         if run is not whole:
             self._reserve.take()
-        if overflow.pools and not getattr(op, "is_view", False):
+        if fallback.on_host():
             self._note_overflow(trees.tensors((args, kwargs)), trees.tensors(result), start)
         return result
 
-    def _persist(self, run: Callable[[], Any], undo: Callable[[], object]) -> tuple[Any, Any]:
+    def _persist(self, run: Callable[[], Any], undo: Callable[[], object], is_convolution: bool) -> tuple[Any, Any]:
         """The result, and the meter's mark from just before the attempt that gave it."""
-        growths, flushed = 0, False
+        can_relieve = any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
+        mode = Mode.GPU_ONLY if can_relieve else Mode.USUAL
+        for_libraries = [_flush, _make_room]  # which allocate by themselves
         while True:
             try:
-                start = self._budget.meter.mark() if overflow.pools else None
-                return run(), start
+                start = self._budget.meter.mark() if fallback.on_host() else None
+                with fallback.using(mode):
+                    return run(), start
             except RuntimeError as error:
-                if recognise(error) is not FaultKind.MEMORY:
+                lacks_workspace = is_convolution and mode is not Mode.WORKSPACES_TOO and may_hide_memory(str(error))
+                if recognise(error) is not FaultKind.MEMORY and not lacks_workspace:
                     raise
                 drop_tensors(error)
                 size = requested_bytes(str(error))
-                if not size and not flushed:  # a library that allocates by itself
-                    flushed = True
-                elif not forward_pass.relieve(size, self._thread):
-                    growths += 1
-                    with self._budget.meter.setting_up():
-                        if not (self._grow and growths <= _MAX_GROWTHS and self._grow(size)):
-                            raise
-                    self._budget.ran_short = True
-                if not size:
-                    device_memory.release(collect=False)
+                if not size and len(for_libraries) == 2:
+                    for_libraries.pop(0)()
+                elif recognise(error) is FaultKind.MEMORY and forward_pass.relieve(size, self._thread):
+                    if not size:
+                        _flush()
+                elif mode is Mode.GPU_ONLY:
+                    mode = Mode.USUAL
+                elif is_convolution and mode is Mode.USUAL:
+                    mode = Mode.WORKSPACES_TOO
+                elif size or not (for_libraries and for_libraries.pop()()):
+                    raise
             undo()
 
     def _note_overflow(self, inputs: list[Tensor], outputs: list[Tensor], start: Any) -> None:
         given = tensors.storages(inputs)
-        landed = [t for t in outputs if overflow.holds(t) and torch_private.storage_id(t) not in given]
-        if landed or any(map(overflow.holds, inputs)):
-            self._budget.uses_pool = True
+        landed = [t for t in outputs if workspace.is_on_host(t) and torch_private.storage_id(t) not in given]
+        if landed or any(map(workspace.is_on_host, inputs)):
+            self._budget.overflows = True
             self._budget.meter.add_host_time(start)
         if landed and self._budget.watched and self._budget.is_eager:
             forward_pass.relieve(sum(tensor.nbytes for tensor in landed), self._thread)
 
     def _needs_chunks(self, convolution: workspace.Convolution) -> bool:
-        """Otherwise there is now room for its workspace, if that can be had."""
+        """Whether the convolution must run in chunks. This may free saved tensors, to fit its workspace."""
         chunked = self._budget.chunked
-        if self._may_chunk and overflow.pools and convolution.reads_host_memory():
+        if self._may_chunk and convolution.reads_host_memory():
             chunked.add(convolution.key)
         if convolution.key in chunked or not self._budget.watched:
             return convolution.key in chunked
-        prefers_chunks, flushed = self._may_chunk and convolution.is_large(), False
-        while not _fits([convolution.result, convolution.workspace], convolution.device):
-            if overflow.pools and not flushed:  # the allocator turns to the pool before it flushes its cache
-                flushed = True
-                torch.cuda.empty_cache()
-            elif not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
+        prefers_chunks = self._may_chunk and convolution.is_large()
+        while not workspace.on_the_gpu([convolution.result, convolution.workspace], convolution.device):
+            if not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
                 chunked.update([convolution.key] if self._may_chunk else ())
                 break
         return convolution.key in chunked
 
 
-def _fits(sizes: list[int], device: torch.device) -> bool:
-    try:
-        with torch_private.unobserved():
-            return not any(map(overflow.holds, [torch.empty(n, dtype=torch.uint8, device=device) for n in sizes if n]))
-    except torch.cuda.OutOfMemoryError:
-        return False
+def _flush() -> bool:
+    device_memory.release(collect=False)
+    return True
+
+
+def _make_room() -> bool:
+    device = device_memory.gpu_for(())
+    return device is not None and fallback.library is not None and placement.make_room(device)
 
 
 def _undo(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object] | None:

@@ -15,17 +15,19 @@ import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import overflow
+from cudnn_guard.allocator import fallback
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
-from cudnn_guard.state import device_memory
+from cudnn_guard.state import device_memory, tensors
 from cudnn_guard.torch_private import AtenOp
 
 _CONVOLUTIONS = {torch_private.aten(name): name for name in ("convolution", "convolution_backward")}
 _PRODUCTS = {torch_private.aten("mm"): 0, torch_private.aten("addmm"): 1}  # with the place of the rows
 _WHOLE = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
 COMPOSITES = frozenset(map(torch_private.aten, (*_WHOLE, "linear", "matmul")))  # as inference mode hands them over
+_GPU_ONLY = fallback.Mode.GPU_ONLY
 _PARTS = 8
+_LEAST_FOR_CHUNKS = 4 * device_memory.MIB
 _SHARE_FOR_A_CHUNK = 0.1  # of the GPU
 _MOST_FOR_A_CHUNK = 512 * device_memory.MIB
 
@@ -36,20 +38,21 @@ class Reserve:
     def __init__(self, device: torch.device | None = None) -> None:
         self._device, self._size = device, chunk_bytes(device) // _PARTS if device else 0
         self._parts: list[Tensor] = []
+        self._most = _PARTS
         self.take()
+        self._most = len(self._parts)  # each refusal empties torch's cache
 
     def take(self) -> None:
-        with contextlib.suppress(torch.cuda.OutOfMemoryError), torch_private.unobserved():
-            while self._size and len(self._parts) < _PARTS:
-                if overflow.holds(part := torch.empty(self._size, dtype=torch.uint8, device=self._device)):
-                    break
-                self._parts.append(part)
+        while self._device and len(self._parts) < self._most and (part := on_the_gpu([self._size], self._device)):
+            self._parts += part
 
     def run(self, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
-        """With copies on the GPU of those arguments that are in host memory."""
+        """With copies on the GPU of those arguments that are in host memory, as far as there is room."""
+        room = self._size * len(self._parts)
         self._parts.clear()
         try:
-            return op(*(a.clone() if isinstance(a, Tensor) and overflow.holds(a) else a for a in args), **kwargs)
+            fits = (isinstance(a, Tensor) and a.nbytes < room and is_on_host(a) for a in args)
+            return op(*(_fetched(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
         finally:
             self.take()
 
@@ -80,17 +83,19 @@ class Convolution:
         return self._both > chunk_bytes(self.device)
 
     def reads_host_memory(self) -> bool:
-        return any(map(overflow.holds, self._call.tensors()))
+        return any(map(is_on_host, self._call.tensors()))
 
     def in_chunks(self) -> Any:
+        """Two at least, so that the engine which torch remembers for the whole call stays the fast one."""
         count = math.ceil(2.5 * self._both / chunk_bytes(self.device))  # copies of its tensors, a workspace, and slack
+        count = max(count, 2 if self._both > _LEAST_FOR_CHUNKS else 1)
         return self._kind.in_chunks(self._call, count) if count > 1 else self._call()
 
 
 def multiplies_rows_on_the_host(op: AtenOp, args: tuple[Any, ...]) -> bool:
-    if (place := _PRODUCTS.get(op)) is None or not overflow.holds(rows := args[place]):
+    if (place := _PRODUCTS.get(op)) is None or not is_on_host(rows := args[place]):
         return False
-    return len(rows) > 1 and not overflow.holds(args[place + 1]) and not (place and args[0].dim() > 1)
+    return len(rows) > 1 and not is_on_host(args[place + 1]) and not (place and args[0].dim() > 1)
 
 
 def product_in_chunks(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], reserve: Reserve) -> Tensor:
@@ -105,3 +110,21 @@ def product_in_chunks(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any],
 
 def chunk_bytes(device: torch.device) -> int:
     return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * device_memory.limit_on(device))))
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return tensors.is_plain(tensor) and fallback.holds(tensor.untyped_storage())
+
+
+def on_the_gpu(sizes: list[int], device: torch.device) -> list[Tensor]:
+    """Memory of each size; none, unless all of it is on the GPU."""
+    with contextlib.suppress(torch.cuda.OutOfMemoryError), torch_private.unobserved(), fallback.using(_GPU_ONLY):
+        found = [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        return [] if any(map(is_on_host, found)) else found
+    return []
+
+
+def _fetched(tensor: Tensor) -> Tensor:
+    with contextlib.suppress(torch.cuda.OutOfMemoryError), fallback.using(_GPU_ONLY):
+        return tensor.clone()
+    return tensor

@@ -9,22 +9,26 @@ from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.target import Target
 from cudnn_guard.memory.plan import MemoryPlan
 from cudnn_guard.state.model_call import rnn_dropout_caveats
-from cudnn_guard.state.module_index import index_of
+
+_ACTION = "From now on, backward recomputes as many activations as it must."
 
 
 @dataclass
 class Recompute(MemoryPlan):
-    """Activation checkpointing of the earliest blocks."""
+    """The earliest saved tensors are replayed from their operations. Those that cannot be may go to the host."""
 
     remedy = "recompute"
+    recomputes = True
 
     def __str__(self) -> str:
         return "recomputing"
 
 
 def plans(fault: Fault, target: Target) -> Iterator[Recompute]:
-    action = f"{target.rerun_action}. From now on, backward recomputes as many of the model's blocks as it must."
-    plan = Recompute(True, cost=1.25, action=action, caveats=rnn_dropout_caveats(target.models()))
-    eager = any(not index_of(model).compiled for model in target.models())
-    if fault.training and not fault.overflowed and eager and plan.is_worth_trying(fault, target):
+    if fault.overflowed:
+        plan = Recompute(cost=1.25, action=_ACTION)
+    else:
+        caveats = rnn_dropout_caveats(target.models())
+        plan = Recompute(cost=1.25, action=f"{target.rerun_action}. {_ACTION}", caveats=caveats)
+    if fault.training and plan.is_worth_trying(fault, target):
         yield plan

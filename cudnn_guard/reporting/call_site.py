@@ -40,10 +40,22 @@ def current() -> CallSite | None:
     return site
 
 
-@contextlib.contextmanager
-def where_raised(error: BaseException) -> Iterator[None]:
+def of_thread(thread: int) -> CallSite | None:
+    frame = sys._current_frames().get(thread)
+    try:
+        return None if frame is None else _innermost(traceback.walk_stack(frame))
+    finally:
+        del frame
+
+
+def where_raised(error: BaseException) -> contextlib.AbstractContextManager[None]:
     """For an error that has left the user's code already."""
-    token = _given.set(_innermost(reversed(list(traceback.walk_tb(error.__traceback__)))))
+    return at(_innermost(reversed(list(traceback.walk_tb(error.__traceback__)))))
+
+
+@contextlib.contextmanager
+def at(site: CallSite | None) -> Iterator[None]:
+    token = _given.set(site)
     try:
         yield
     finally:

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cudnn_guard.allocator import fallback
+
 MIB = 2**20
 _SHARE_FOR_COLLECTING = 0.2  # of the time, at most, where faults come thick and fast
 _next_collection = 0.0
 
-overflow_bytes: dict[torch.device, int] = {}  # host memory that torch counts as the GPU's
 dispensable: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # held only to save time, and so released first
 
 
@@ -42,12 +43,17 @@ def limit_on(device: torch.device) -> int:
     """The most that this process could hold."""
     free, total = torch.cuda.mem_get_info(device)
     fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-    return int(min(free + torch.cuda.memory_reserved(device), total * fraction)) - overflow_bytes.get(device, 0)
+    return int(min(free + torch.cuda.memory_reserved(device) - fallback.on_host(device), total * fraction))
 
 
 def room_on(device: torch.device | None) -> int | None:
     """The bytes that this process could still allocate."""
-    return None if device is None else limit_on(device) - torch.cuda.memory_allocated(device)
+    if device is None:
+        return None
+    held = torch.cuda.memory_allocated(device)
+    if on_host := fallback.on_host(device):  # torch does not say how much of that is in use, so all of it may be free
+        held = min(held, torch.cuda.memory_reserved(device) - on_host)
+    return limit_on(device) - held
 
 
 def describe_holders(models: Iterable[Module]) -> str:

@@ -1,5 +1,6 @@
 """Ordinary jobs under a real cap, which leaves the weights, gradients and optimizer and a share of the rest."""
 
+import collections
 import contextlib
 import copy
 import gc
@@ -77,6 +78,17 @@ def capped(size):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@contextlib.contextmanager
+def counting_calls(model):
+    """Of each module's forward, where the model trains."""
+    calls = collections.Counter()
+    modules = model.modules() if model.training else ()
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_pre_hook(lambda module, _: calls.update([module])))
+        yield calls
+
+
 def median_seconds(step, duration=0.5):
     times, end = [], time.perf_counter() + duration
     while len(times) < 2 or (time.perf_counter() < end and len(times) < 7):
@@ -99,7 +111,8 @@ def busy_milliseconds(step):
 def survive(run, form, share, timed=True):
     """The figures of one job under the guard."""
     kept, peak = run.measure()
-    before, incidents = run.from_the_start(run.step), []
+    with counting_calls(run.model) as clean_calls:
+        before, incidents = run.from_the_start(run.step), []
     figures = {"GiB": (peak - kept) / 2**30}
     bare = median_seconds(run.step) if timed else None
     step = run.step if form == "block" else cudnn_guard(run.step, on_incident=incidents.append)
@@ -110,7 +123,9 @@ def survive(run, form, share, timed=True):
     run.optimizer.zero_grad()
     with capped(kept + share * (peak - kept)), block:
         start = time.perf_counter()
-        first = run.from_the_start(step)
+        with counting_calls(run.model) as calls:
+            first = run.from_the_start(step)
+            seconds(step)
         for _ in range(SETTLING_STEPS if timed and run.job.trains else 3 if run.job.trains else 1):
             seconds(step)
             if all(each.is_settled for each in budget.all_of(run.model)):
@@ -125,6 +140,8 @@ def survive(run, form, share, timed=True):
     after = run.from_the_start(run.step)
     figures["first_step"] = min(difference(before, first), difference(after, first))
     figures.update(difference=difference(after, last), engines=difference(before, after))
+    if run.job.trains:
+        figures["calls_a_step"] = max(count / 2 / clean_calls[module] for module, count in calls.items())
     remedies = "+".join(dict.fromkeys(each.remedy or "none" for each in incidents))
     if counts := [found[1] for each in incidents if (found := re.search(r"(\d+) micro-batches", each.action))]:
         figures["micro_batches"] = int(counts[-1])

@@ -17,7 +17,11 @@ RUN = "Start the program with `cudnn-guard run"
 # report, how the fix begins or what it holds, what it must not hold
 FIXES = {
     "an application": (f"I run the demo on a video.\n{OOM}", f"^{RUN}`", "accumulation"),
-    "its weights": (f'File "module.py", line 9, in _apply\n{OOM}', f"^{RUN} --host-memory 16GiB`", "batch"),
+    "its weights": (
+        f'File "module.py", line 9, in _apply\n{OOM}',
+        f"^{RUN}` before its usual command: the weights",
+        "batch",
+    ),
     "a torch too old for the guard": (f"transcribing audio\n{OLD_OOM}", "^Cut the audio", "cudnn-guard"),
     "a Python too old for the guard": (f"/lib/python3.8/site-packages/x.py\n{OOM}", "smaller", "cudnn-guard"),
     "an embedded Python": (f"D:\\ComfyUI\\python_embeded\\x.py\n{OOM}", "`--lowvram`", "cudnn-guard"),

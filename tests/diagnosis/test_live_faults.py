@@ -142,10 +142,10 @@ def test_the_fix_for_memory_fits_what_the_guard_saw(environment, cure, form):
 
 @pytest.mark.parametrize(
     ("form", "memory", "indices"),
-    [("run", "`--host-memory 16GiB`", "`--check-indices`"), ("block", '`host_memory="16GiB"`', "`check_indices=True`")],
+    [("run", "`--host-memory`", "`--check-indices`"), ("block", "`host_memory`", "`check_indices=True`")],
 )
 def test_an_option_is_named_as_this_form_takes_it(form, memory, indices):
-    assert memory in fix_for(samples.OUT_OF_MEMORY, form=form, not_cured_by=("recompute", "host_memory"))
+    assert memory in fix_for(samples.OUT_OF_MEMORY, form=form, not_cured_by=("recompute",), options=("host_memory",))
     assert indices in fix_for(samples.DEVICE_ASSERT, healthy=False, form=form)
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from cudnn_guard import cudnn_guard, safe_cudnn
-from cudnn_guard.memory import overflow, pinned
+from cudnn_guard.allocator import fallback
 from tests.benchmark import memory
 from tests.benchmark.memory import capped
 from tests.gpu.faults import occupy
@@ -22,7 +22,7 @@ def job_under_a_cap(name, form, share):
     torch.backends.cudnn.allow_tf32 = False  # engines round differently in TF32, and batch norm amplifies that
     figures = memory.survive(memory.Run(name), form, share, timed=False)
     print(figures)
-    assert figures["remedy"] and figures["exact"]
+    assert figures["remedy"] and figures["exact"] and figures.get("calls_a_step", 1) == 1
     assert max(figures["first_step"], figures["difference"]) < max(1e-3, 3 * figures["engines"])
 
 
@@ -136,8 +136,7 @@ def weights_of_twice_the_room(form):
 
         return guard(step)()
 
-    assert [each.remedy for each in same_under_a_cap(run, 256, form, host_memory="1GiB")] == ["host_memory"]
-    assert pinned.in_use() <= 2**30
+    assert {each.remedy for each in same_under_a_cap(run, 256, form)} == {"host_memory"}
 
 
 CASES = [
@@ -151,7 +150,7 @@ CASES = [
 
 @pytest.mark.parametrize("form", ["block", "decorator"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_what_only_host_memory_serves(in_a_process, case, form):
+def test_what_no_second_run_could_serve(in_a_process, case, form):
     in_a_process(case, form)
 
 
@@ -164,28 +163,16 @@ class Wide(nn.Module):
         return (x * self.scale).repeat(self.copies).sin().sum()
 
 
-def one_inference_with_memory_set_aside():
-    model, x = Wide(64).cuda(), torch.ones(1 * MIB, device="cuda")
-    clean = model(x)
-    with capped(400 * MIB), torch.no_grad(), safe_cudnn(host_memory="1GiB") as guard:
-        fall_behind()
-        result = model(x)
-    assert torch.equal(result, clean) and [each.remedy for each in guard.incidents] == ["host_memory"]
-
-
-def test_an_overflow_is_reported_though_the_host_is_ahead(in_a_process):
-    in_a_process(one_inference_with_memory_set_aside)
-
-
 def given_back():
     model, x = Wide(64).cuda(), torch.ones(1 * MIB, device="cuda")
     clean = model(x)
     with torch.no_grad(), safe_cudnn(remedies=["host_memory"]) as guard:
         with capped(400 * MIB):
-            assert all(torch.equal(model(x), clean) for _ in range(5)) and pinned.in_use()
+            assert all(torch.equal(model(x), clean) for _ in range(5)) and fallback.pinned()
         assert all(torch.equal(model(x), clean) for _ in range(20))
-    assert "would end that" in guard.incidents[0].action
-    assert not overflow.pools and not pinned.in_use() and torch.cuda.get_per_process_memory_fraction(0) == 1
+        is_given_back = not fallback.pinned()
+    assert [each.remedy for each in guard.incidents] == ["host_memory"] and is_given_back
+    assert torch.cuda.get_per_process_memory_fraction(0) == 1
 
 
 def hopeless():
@@ -193,7 +180,7 @@ def hopeless():
     with torch.no_grad(), safe_cudnn() as guard, pytest.raises(torch.cuda.OutOfMemoryError):
         model(torch.ones(1, MIB, device="cuda")[0])
     print(time.monotonic() - start)
-    assert not guard.incidents[-1].recovered and not pinned.in_use()
+    assert not guard.incidents[-1].recovered and not fallback.pinned()
 
 
 def healthy():
@@ -202,7 +189,7 @@ def healthy():
     with safe_cudnn() as guard:
         model(torch.ones(8192, 1024, device="cuda")).sum().backward()
         optimizer.step()
-    assert not guard.incidents and not overflow.pools and not pinned.in_use()
+    assert not guard.incidents and not fallback.pinned()
 
 
 @pytest.mark.parametrize("case", [given_back, hopeless, healthy], ids=lambda case: case.__name__)

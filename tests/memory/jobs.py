@@ -63,4 +63,4 @@ def survive(build, form, share=0.5, **options):
     result, incidents, fault, model = train(build, form, int(share * needs.peak_bytes), **options)
     assert fault.fired and all(each.recovered and each.exact for each in incidents)
     torch.testing.assert_close(result, clean, rtol=0, atol=0)
-    return [each.remedy for each in incidents], fault, model
+    return sorted({each.remedy for each in incidents}), fault, model

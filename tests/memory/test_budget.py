@@ -1,14 +1,12 @@
 """Choosing between recomputing first and offloading first, with times that only a GPU would measure."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from cudnn_guard.memory.budget import Amounts, Budget
 
 
 def one_pass(budget, milliseconds):
-    budget.begin(SimpleNamespace(size=1), None, measures=True)
+    budget.begin(1, None, measures=True)
     budget.meter.milliseconds = lambda: milliseconds[budget.way.offloads_first]
     if budget.way.amounts == Amounts():
         budget.way.amounts, budget.ran_short = Amounts(10, 10), True

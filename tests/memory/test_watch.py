@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from cudnn_guard.engine.settings import Settings
 from cudnn_guard.memory.budget import Budget
-from cudnn_guard.memory.watch import Watch
+from cudnn_guard.memory.watch import MemoryPressureMode
 from cudnn_guard.testing import inject
 
 INDEX = torch.tensor([0, 2, 2, 5])
@@ -18,7 +17,7 @@ each_lookup = pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
 
 
 def watching():
-    return Watch(Budget(), Settings()).watching()
+    return MemoryPressureMode(Budget(), may_chunk=True).watching()
 
 
 def table():

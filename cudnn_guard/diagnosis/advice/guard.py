@@ -27,7 +27,6 @@ _KEYWORDS = {  # by the flag of `cudnn-guard run`
     "--check-indices": "check_indices=True",
     "--check-finite": "check_finite=True",
     "--host-memory": "host_memory",
-    "--host-memory 16GiB": 'host_memory="16GiB"',
 }
 _NOT_THE_GPUS_MEMORY = ("defaultcpuallocator", *NO_PAGING_FILE)
 _CURES: dict[Cause, tuple[str, ...]] = {
@@ -104,14 +103,12 @@ def allow_remedies(case: Case, cause: Cause) -> str:
     return barred and f"Add {barred} to `{'--remedies' if facts.form == 'run' else 'remedies='}`."
 
 
-def reserve_host_memory(case: Case) -> str:
-    """For a guard that has given up after torch's own allocator found no room."""
-    if not case.guard_allows("host_memory") or case.facts.cured_by or not case.has("cuda out of memory"):
-        return ""
-    if "host_memory" in case.facts.options:
+def allow_more_host_memory(case: Case) -> str:
+    """For a guard that has given up at the limit that the user gave it."""
+    has_failed = case.guard_allows("host_memory") and not case.facts.cured_by and case.has("cuda out of memory")
+    if has_failed and "host_memory" in case.facts.options:
         return f"Give {_option(case, '--host-memory')} a larger size, if the host has the memory."
-    option = _option(case, "--host-memory 16GiB")
-    return f"Set host memory aside from the start with {option}, or as much as the GPU lacks; that is slower."
+    return ""
 
 
 def memory_remedy_evidence(case: Case) -> str:
@@ -124,10 +121,7 @@ def memory_remedy_evidence(case: Case) -> str:
 
 def _for_memory(case: Case) -> str:
     if case.weights_do_not_fit:
-        return (
-            f"{_start(case, '--host-memory 16GiB')}: the weights that do not fit then stay in host memory, "
-            "which is slower."
-        )
+        return f"{_start(case)}: the weights that do not fit then stay in host memory, which is slower."
     return f"{_start(case)}: it makes the work fit, even for one large input, exactly but more slowly."
 
 

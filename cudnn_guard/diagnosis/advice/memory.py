@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from cudnn_guard.diagnosis.advice import commands, guard
 from cudnn_guard.diagnosis.advice.steps import Step, in_order
 from cudnn_guard.diagnosis.case import Case
@@ -9,6 +11,7 @@ from cudnn_guard.diagnosis.reporter import Action
 
 STOP_OTHERS = "Stop other programs on the GPU; `nvidia-smi` lists them."
 EMPTY_CACHE = "Call `torch.cuda.empty_cache()` after freeing large tensors."
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _SMALLER_INPUT = {
     "audio": "Cut the audio into shorter clips",
     "text": "Shorten the text, or give it a sentence or a paragraph at a time",
@@ -42,9 +45,13 @@ def less_memory(case: Case, first: Step = (None, "")) -> str:
 def defragment(case: Case) -> Step:
     expands = not commands.is_windows(case) and (case.torch or (2, 1)) >= (2, 1) and not case.has("total capacity;")
     setting = "expandable_segments:True" if expands else "max_split_size_mb:128"
-    if setting in case.environment.variables.get("PYTORCH_CUDA_ALLOC_CONF", ""):
+    variables = case.environment.variables  # torch reads only the first of the two that is set
+    name = next((name for name in _ALLOCATOR_VARIABLES if name in variables), _ALLOCATOR_VARIABLES[0])
+    if setting in variables.get(name, ""):
         return None, ""
-    variable = commands.set_variable(case, "PYTORCH_CUDA_ALLOC_CONF", setting)
+    others = re.findall(r"\w+:[\w.]+", variables.get(name, ""))
+    kept = [each for each in others if each.partition(":")[0] != setting.partition(":")[0]]
+    variable = commands.set_variable(case, name, ",".join((*kept, setting)))
     return Action.ALLOCATOR_SETTING, f"Against fragmentation, run {variable} before you start the program."
 
 
@@ -63,7 +70,7 @@ def _for_the_guard(case: Case) -> list[Step]:
     can_checkpoint = trains and edits and not case.guard_allows("recompute")
     return [
         (None, no_grad if only_evaluates and edits else ""),
-        (None, guard.reserve_host_memory(case)),
+        (None, guard.allow_more_host_memory(case)),
         (None, f"For the call to fit without a remedy, use {less}." if slowed else f"Use {less}."),
         (None, "Checkpoint the model's blocks with `torch.utils.checkpoint`." if can_checkpoint else ""),
     ]

@@ -9,6 +9,7 @@ Each message is one line of JSON after `MARK`, among whatever the libraries prin
 """
 
 import contextlib
+import importlib
 import json
 import os
 import signal
@@ -21,9 +22,10 @@ from .errors import error_text, noting
 
 MARK = "@cudnn-guard "
 IMPORT, START, LOAD, KERNEL = "import torch", "start CUDA", "load cuDNN", "launch a kernel"
+OVERFLOW = "overflow into host memory"
 SETUP = (IMPORT, START)  # every child begins with these
 ESSENTIAL = (IMPORT, START, KERNEL)  # nothing can be learnt after one of these has failed
-STEPS = (IMPORT, START, LOAD, KERNEL, *probes.PROBES)
+STEPS = (IMPORT, START, LOAD, KERNEL, *probes.PROBES, OVERFLOW)
 
 # Attention says one of these when the only backend allowed does not serve this GPU or this version of cuDNN.
 _NO_BACKEND = ("No available kernel", "No viable backend")
@@ -74,6 +76,7 @@ class Child:
         """Run one step, and say whether this process is fit for another."""
         send(step=step)
         actions = {IMPORT: self.import_torch, START: self.start_cuda, LOAD: self.load_cudnn, KERNEL: self.kernel}
+        actions[OVERFLOW] = self.overflow
         try:
             result = actions[step]() if step in actions else self.compare(probes.PROBES[step])
         except Exception as error:
@@ -139,6 +142,13 @@ class Child:
             if probe.kind == "attention" and any(text in str(error) for text in _NO_BACKEND):
                 return {"status": "skipped", "detail": "this torch does not offer cuDNN attention on this GPU"}
             raise
+
+    def overflow(self) -> "dict[str, Any]":
+        try:
+            trial = importlib.import_module("cudnn_guard.allocator.trial")
+        except (ImportError, SyntaxError):
+            return {"status": "skipped", "detail": "cudnn_guard is not installed for this Python"}
+        return dict(trial.run(self.torch.device(self.device)))
 
     def launch(self) -> None:
         values = self.torch.ones(2, device=self.device).tolist()

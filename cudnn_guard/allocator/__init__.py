@@ -1,0 +1,1 @@
+"""The fallback beneath torch's CUDA allocator: where the GPU has no room, it hands out host memory."""

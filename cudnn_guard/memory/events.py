@@ -1,0 +1,181 @@
+"""What is done about memory as guards, model calls, backward passes and updates begin and end.
+
+While the GPU has room, each of these only reads a counter or two.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
+from cudnn_guard.diagnosis.errors import FaultKind
+from cudnn_guard.engine import cache, report
+from cudnn_guard.engine.best_effort import unseen
+from cudnn_guard.engine.fault import recognise
+from cudnn_guard.engine.scope import Scope, open_scopes, thread_state
+from cudnn_guard.engine.target import Target
+from cudnn_guard.levels.module import ModelTarget
+from cudnn_guard.levels.step import StepTarget
+from cudnn_guard.memory import budget as budgets
+from cudnn_guard.memory import forward_pass, fragmentation, limits, overflow, plan, reclaim, watch
+from cudnn_guard.memory.plan import LaterCalls, MemoryPlan
+from cudnn_guard.state.weak import WeakIdDict, put_bounded
+
+_DOING = "looking after host memory"
+
+
+class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.trained: dict[int, weakref.ref[Module]] = {}  # the models that have recorded a graph since backward
+
+
+_thread = _ThreadState()
+_answered_steps: WeakIdDict[bool] = WeakIdDict()
+_without_a_model: WeakIdDict[torch.device] = WeakIdDict()  # by the guard's site
+
+
+def after_entering(scope: Scope) -> None:
+    if _without_a_model.entries and scope.form == "decorator":
+        unseen(_DOING, _begin_without_a_model, scope)
+
+
+def before_leaving(scope: Scope) -> None:
+    if _is_short() and not thread_state.in_model:
+        unseen(_DOING, overflow.tell, scope)
+
+
+def after_leaving(scope: Scope) -> None:
+    if (current := forward_pass.opened.current) is not None and current.scope is scope:
+        current.end()
+    if not open_scopes and (_is_short() or fragmentation.holders):
+        overflow.pending.clear()
+        unseen(_DOING, reclaim.after_the_last_guard)
+
+
+def before_model(scope: Scope) -> None:
+    forward_pass.end_open()
+    if fragmentation.holders:
+        unseen(_DOING, fragmentation.allow_if_unneeded)
+    if _is_short() and not scope.dry_run:
+        unseen(_DOING, _between_passes, scope)
+
+
+def run_model(target: ModelTarget) -> Any:
+    call, scope = target.call, target.scope
+    if call.records_graph and id(call.module) not in _thread.trained:
+        put_bounded(_thread.trained, id(call.module), weakref.ref(call.module), limit=16)
+    was_full = fallback.on_host() > 0
+    try:
+        if limits.is_searching(look_again=not call.warmed_up):
+            with limits.forbidding():
+                return target.run()
+        output = target.run()
+    except Exception as error:
+        _forget_if_in_vain(error)
+        raise
+    if (_is_short() or forward_pass.passes) and not scope.dry_run:
+        unseen(_DOING, _after_model, target, was_full)
+    return output
+
+
+@contextlib.contextmanager
+def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
+    passes = forward_pass.of_thread(threading.get_ident()) if forward_pass.passes else []
+    is_inside = thread_state.in_model or scope.in_backward or scope.dry_run
+    if passes and (torch_private.CAN_READ_SAVED_TENSOR_HOOKS or not is_inside):
+        forward_pass.end_open()
+    try:
+        with limits.for_backward(scope), plan.for_backward(scope, passes) if passes else contextlib.nullcontext():
+            yield
+    except Exception as error:
+        _forget_if_in_vain(error)
+        raise
+    if not is_inside:
+        trained, _thread.trained = _thread.trained, {}
+        if _is_short() or forward_pass.passes or _without_a_model.entries:
+            unseen(_DOING, _after_backward, scope, [model for ref in trained.values() if (model := ref())], roots)
+
+
+def before_update(optimizer: Optimizer) -> None:
+    if forward_pass.passes:
+        forward_pass.before_update(optimizer)
+
+
+def after_update(scope: Scope) -> None:
+    if _without_a_model.entries:
+        unseen(_DOING, _begin_without_a_model, scope)
+
+
+def _is_short() -> bool:
+    return bool(fallback.pinned() or overflow.pending)
+
+
+def _forget_if_in_vain(error: Exception) -> None:
+    if _is_short() and recognise(error) is FaultKind.MEMORY:
+        overflow.forget()
+
+
+def _between_passes(scope: Scope) -> None:
+    reclaim.look()
+    overflow.tell(scope)
+    if not _thread.trained:  # otherwise it may have been a loss, which backward answers
+        overflow.forget()
+
+
+def _after_model(target: ModelTarget, was_full: bool) -> None:
+    call, scope = target.call, target.scope
+    overflow.tell(scope, call.module, call.records_graph)
+    # Where lasting tensors have filled the GPU, no smaller batch would fit either.
+    own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
+    _answer(scope, [own], call.records_graph)
+    _report_first_use(scope, [call.module])
+
+
+def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) -> None:
+    device = next((root.device for root in roots if isinstance(root, torch.Tensor)), torch.device("cpu"))
+    has_overflowed = overflow.is_pending()
+    overflow.tell(scope, models[-1] if models else None, True)
+    _answer(scope, [LaterCalls(scope, model, device) for model in models] or [LaterCalls(scope, None, device)], True)
+    _report_first_use(scope, [*models, scope.site])
+    if has_overflowed and not models:
+        _without_a_model.put(scope.site, device)
+    if has_overflowed:  # before the optimizer takes its state
+        reclaim.look()
+    _begin_without_a_model(scope)
+    forward_pass.forget_ended()
+
+
+def _answer(scope: Scope, targets: Sequence[Target], training: bool) -> None:
+    """A step that the user lets us split is asked first, once in each of its calls."""
+    steps = [step for step in scope.steps[-1:] if isinstance(step, StepTarget) and step.history.split_options]
+    if steps and _answered_steps.get(steps[0]):
+        overflow.forget()
+    elif (chosen := overflow.answer(scope, [steps, targets], training)) is steps:
+        _answered_steps.put(chosen[0], True)
+
+
+def _report_first_use(scope: Scope, owners: list[object]) -> None:
+    for budget in (budget for owner in owners for budget in budgets.all_of(owner)):
+        found = budget.plan() if budget.plan else None
+        if isinstance(found, MemoryPlan) and found.recomputes and budget.way.amounts.recompute:
+            report.first_use(found, scope)
+
+
+def _begin_without_a_model(scope: Scope) -> None:
+    device = _without_a_model.get(scope.site)
+    if device is None or scope.in_other_thread or thread_state.in_model or torch_private.saves_are_hooked():
+        return
+    if torch_private.CAN_READ_SAVED_TENSOR_HOOKS and watch.is_possible(None):
+        target = LaterCalls(scope, None, device)
+        for each in cache.plans_for(target):
+            if isinstance(each, MemoryPlan):
+                each.begin_without_a_model(target)
