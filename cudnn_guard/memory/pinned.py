@@ -41,6 +41,8 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
     """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
     global _most_lent, _was_used
     with _lock:
+        if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
+            drop_spare()
         _was_used, spare = True, [each for each in _buffers if each.borrower() is None]
         fitting = (each for each in spare if size <= each.tensor.numel() <= 2 * size and each.device == device)
         if found := min(fitting, key=lambda each: each.tensor.numel(), default=None):

@@ -297,12 +297,13 @@ class Recorder(torch_private.DispatchMode):
         if kind.is_batch_norm and args[5]:
             args = (*args[:3], None, None, *args[5:])  # the statistics advance once
         given = [each for a in args for each in (a if type(a) is list else (a,)) if isinstance(each, Tensor)]
+        learns, given = any(each.requires_grad for each in given), list(map(torch_private.as_kernels_see, given))
         if not all(is_bytes_alone(each) and (each.device == self._device or not each.dim()) for each in given):
             return
         storages, size = [each.untyped_storage() for each in given], sum(each.nbytes() for _, each in outputs)
         if target is None and any(storage is each for _, storage in outputs for each in storages):
             return  # a view that its schema does not admit
-        if kind.is_heavy and not any(each.requires_grad for each in given):
+        if kind.is_heavy and not learns:
             return  # a frozen part of the model saves nothing
         self._cut_if_resharded()
         if target is not None and target.segment != self._segment:

@@ -34,21 +34,21 @@ unpack: Callable[[Any], Tensor] = methodcaller("get")
 class KeptTensor:
     """What autograd holds in the place of a tensor that stays as it is."""
 
-    __slots__ = ("_version", "tensor")
+    __slots__ = ("_saved_at", "tensor")
 
     def __init__(self, tensor: Tensor, may_hold_it: bool = True) -> None:
         """An output that held itself would be a cycle through its node."""
         self.tensor = tensor if may_hold_it and tensor.grad_fn is None else tensor.detach()
-        self._version = tensors.version(tensor)
+        self._saved_at = tensors.version(tensor)
 
     def has_changed(self) -> bool:
-        return tensors.version(self.tensor) != self._version
+        return tensors.version(self.tensor) != self._saved_at
 
     def get(self) -> Tensor:
         if self.has_changed():  # autograd leaves this check to whoever has set the hooks
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: it is "
-                f"at version {tensors.version(self.tensor)}; expected version {self._version} instead."
+                f"at version {tensors.version(self.tensor)}; expected version {self._saved_at} instead."
             )
         return self.tensor
 

@@ -24,7 +24,7 @@ MIB = 2**20
 CASES = re.findall(r"CASE\((\w+)\)[,}]", (HERE / "cases.c").read_text())
 BUILDS = {
     "bound at first call": ["-Wl,-z,lazy"],
-    "addresses and undefined behaviour": [
+    "addresses": [
         "-Wl,-z,now,-z,relro",
         "-fsanitize=address,undefined",
         "-fno-sanitize-recover",
@@ -57,9 +57,8 @@ def built(tmp_path_factory):
 def test_the_c_file(built, build, case, tmp_path):
     fixed_addresses = ["setarch", os.uname().machine, "-R"]  # older sanitizers fail under a kernel's wider randomness
     command = [*fixed_addresses, built(build) / "cases", case, tmp_path / "meminfo"]
-    result = subprocess.run(
-        command, capture_output=True, text=True, env={**os.environ, "TSAN_OPTIONS": "halt_on_error=1"}
-    )
+    options = {"TSAN_OPTIONS": "halt_on_error=1 report_thread_leaks=0"}  # a forked child has lost its parent's threads
+    result = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **options})
     assert (result.returncode, result.stderr) == (0, "")
 
 

@@ -18,6 +18,8 @@ def test_limit_of_a_parent_control_group_counts(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert host_memory.available(tmp_path) == 3900
+    (tmp_path / "sys/fs/cgroup/job/memory.high").write_text("2000\n")
+    assert host_memory.available(tmp_path) == 900
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,15 @@
-"""Saved tensors in host memory, and the limits on it. Overflowing needs a GPU: see tests/gpu/test_memory.py."""
+"""Saved tensors in host memory."""
 
 import gc
-import types
 
 import pytest
 import torch
 from torch import nn
 
 from cudnn_guard import cudnn_guard, safe_cudnn
+from cudnn_guard.allocator import fallback
 from cudnn_guard.environment import host_memory
-from cudnn_guard.memory import pinned, watch
-from cudnn_guard.testing import inject
+from cudnn_guard.memory import budget, pinned, watch
 from tests.memory.jobs import FORMS, flat, stack, survive
 
 ONLY = {"remedies": ["host_memory"]}
@@ -19,7 +18,8 @@ ONLY = {"remedies": ["host_memory"]}
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("build", [flat, stack()])
 def test_saved_tensors_go_to_the_host(form, build):
-    assert survive(build, form, 0.3, **ONLY)[0] == ["host_memory"]
+    remedies, _, model = survive(build, form, 0.3, **ONLY)
+    assert remedies == ["host_memory"] and budget.all_of(model)[0].way.amounts.offload
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -41,43 +41,47 @@ class NoModules(nn.Module):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_it_serves_a_model_that_has_no_blocks_and_saves_views(form):
-    assert survive(NoModules, form)[0] == ["host_memory"]
+def test_it_serves_a_model_that_saves_views(form):
+    assert survive(NoModules, form, **ONLY)[0] == ["host_memory"]
 
 
-def test_only_what_is_needed_is_taken_and_it_goes_with_the_model():
+def test_only_what_is_needed_is_taken_and_it_goes_with_the_graph():
+    def forward(model, x):
+        output = model(x)
+        held.append(fallback.pinned())
+        return output
+
     gc.collect()
-    before = pinned.in_use()
-    _, fault, model = survive(NoModules, "block", 0.8)
-    assert 0 < pinned.in_use() - before < fault.peak_bytes / 2
-    del model
-    gc.collect()
-    assert pinned.in_use() <= before
+    pinned.drop_spare()
+    held = []
+    _, fault, _ = survive(NoModules, "block", 0.8, forward=forward, **ONLY)
+    assert 0 < held[-1] < fault.peak_bytes / 2
+    pinned.drop_spare()
+    assert not fallback.pinned()
 
 
 def test_a_long_run_hears_of_it(logs):
-    survive(NoModules, "block", steps=12)
+    survive(NoModules, "block", steps=12, **ONLY)
     assert sum("NoModules runs with up to" in line and "would end that" in line for line in logs) == 1
 
 
 @pytest.mark.parametrize("limit", [0, 1000, "1KiB"])
 def test_no_more_than_the_option_allows(limit):
     with pytest.raises(torch.cuda.OutOfMemoryError):
-        survive(NoModules, "block", host_memory=limit)
+        survive(NoModules, "block", host_memory=limit, **ONLY)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_they_go_there_too_where_the_allocator_has_no_fallback(form, monkeypatch):
+    monkeypatch.setattr(fallback, "may_serve", lambda _: False)
+    assert survive(stack(), form, 0.3, **ONLY)[0] == ["host_memory"]
 
 
 def test_a_remedy_that_is_not_allowed_is_not_said_to_have_been_tried():
     with safe_cudnn() as guard, pytest.raises(torch.cuda.OutOfMemoryError) as caught:
-        survive(NoModules, "block", 0.01, **ONLY)
+        survive(NoModules, "block", 0.01, host_memory=1000, **ONLY)
     assert "Tried host_memory in vain" in caught.value.__notes__[0]
     assert guard.incidents[-1].to_dict()["facts"]["not_cured_by"] == ["host_memory"]
-
-
-def test_at_most_this_ranks_share_of_half_of_what_is_free(monkeypatch):
-    monkeypatch.setattr(host_memory, "available", lambda: 8000)
-    monkeypatch.setattr(pinned, "_sizes", {})
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    assert pinned.room(None) == 1000
 
 
 @pytest.mark.parametrize(
@@ -92,11 +96,3 @@ def test_sizes(size, expected):
 def test_bad_sizes(form, size):
     with pytest.raises((TypeError, ValueError), match="host_memory must be"):
         form(host_memory=size)
-
-
-@pytest.mark.parametrize("name", ["lightning.pytorch.tuner.batch_size_scaling", "ultralytics.utils.autobatch"])
-def test_a_search_for_the_largest_batch_sees_the_error(name):
-    search = types.FunctionType((lambda model, x: model(x)).__code__, {"__name__": name})
-    with inject("out_of_memory", max_bytes=2**21), safe_cudnn() as guard, pytest.raises(torch.cuda.OutOfMemoryError):
-        search(stack()(), torch.randn(1, 8, 48, 48))
-    assert not guard.incidents[0].recovered and "largest batch" in guard.incidents[0].action

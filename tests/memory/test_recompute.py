@@ -1,5 +1,6 @@
-"""Recomputation is exact, or is not used."""
+"""Recomputing in models: it is exact, and no module is called for it."""
 
+import contextlib
 import gc
 import random
 import weakref
@@ -11,17 +12,22 @@ import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
-from cudnn_guard import safe_cudnn
+from cudnn_guard import cudnn_guard, safe_cudnn, torch_private
+from cudnn_guard.allocator import fallback
+from cudnn_guard.memory import replay
 from cudnn_guard.testing import inject
 from tests.memory.jobs import FORMS, Residual, flat, stack, survive, train
-from tests.training import Tripwire
+from tests.training import Tripwire, needs_held_saves
+
+RECOMPUTED = ["host_memory", "recompute"]  # the first step overflows
 
 
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("build", [flat, stack()])
 def test_batch_norm_and_dropout_come_out_as_in_a_clean_step(form, build):
-    assert survive(build, form)[0] == ["recompute"]
+    assert survive(build, form)[0] == RECOMPUTED
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -34,21 +40,74 @@ RUNS = []
 
 
 class Counted(Residual):
-    """A list that gains nothing computed is a log, and no state."""
-
     def branch(self, x):
-        RUNS.append("block")
+        RUNS.append(len(RUNS) * 0.5)
         return super().branch(x)
 
 
-@pytest.mark.parametrize(("share", "most"), [(0.8, 4), (0.5, 8)])
-def test_only_as_many_blocks_as_needed_are_recomputed_and_nothing_fails_any_more(share, most):
-    runs, fired = [], []
+@pytest.fixture
+def replayed(monkeypatch):
+    """The operations that have run again."""
+    found, run = [], replay.Call.run
+    monkeypatch.setattr(replay.Call, "run", lambda call: (found.append(call.op), run(call))[1])
+    return found
+
+
+@pytest.mark.parametrize(("share", "most"), [(0.8, 4), (0.5, 9)])
+def test_each_forward_runs_once_little_is_replayed_and_nothing_fails_any_more(share, most, replayed):
+    fired, convolutions, size = [], [], int(share * train(stack())[2].peak_bytes)
     for steps in (5, 6):
-        RUNS.clear()
-        fired.append(train(stack(Counted), "block", int(share * train(stack())[2].peak_bytes), steps)[2].fired)
-        runs.append(len(RUNS))
-    assert 10 < runs[1] - runs[0] <= 10 + most and fired[0] == fired[1] > 0
+        del RUNS[:], replayed[:]
+        fired.append(train(stack(Counted), "block", size, steps)[2].fired)
+        convolutions.append(replayed.count(torch.ops.aten.convolution.default))
+        assert len(RUNS) == 10 * steps
+    assert 0 < convolutions[1] - convolutions[0] <= most and fired[0] == fired[1] > 0
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("build", [flat, stack()])
+def test_without_host_memory(form, build):
+    assert survive(build, form, host_memory=0)[0] == ["recompute"]
+
+
+def settles(step, form):
+    """The weights end as a clean run's, and by then nothing overflows any more."""
+
+    def run(size, guarded):
+        torch.manual_seed(0)
+        incidents, weights = [], [torch.randn(32, 32, requires_grad=True) for _ in range(16)]
+        optimizer, x = torch.optim.SGD(weights, 1e-3), torch.randn(2048, 32)
+        call = cudnn_guard(step, on_incident=incidents.append) if guarded and form == "decorator" else step
+        block = safe_cudnn(on_incident=incidents.append) if guarded and form == "block" else contextlib.nullcontext()
+        with inject("out_of_memory", max_bytes=size) as fault, block:
+            fired = [(call(weights, optimizer, x), fault.fired)[1] for _ in range(8)]
+        assert not torch_private.active_modes() and not torch_private.saves_are_hooked()
+        return weights, fault.peak_bytes, fired, {each.remedy for each in incidents}
+
+    clean, peak, _, _ = run(2**40, False)
+    result, _, fired, remedies = run(int(0.6 * peak), True)
+    torch.testing.assert_close(result, clean, rtol=0, atol=0)
+    assert remedies == set(RECOMPUTED) and fired[-1] == fired[-2] > 0
+
+
+def tower(weights, x):
+    for weight in weights:
+        x = torch.tanh(x @ weight / 4) + x.sin()
+    return x.square().mean()
+
+
+@needs_held_saves
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("is_a_loss", [False, True])
+def test_code_outside_any_module(form, is_a_loss):
+    model = nn.Linear(32, 32).requires_grad_(False) if is_a_loss else torch.clone
+
+    def step(weights, optimizer, x):
+        optimizer.zero_grad()
+        tower(weights, model(x)).backward()
+        optimizer.step()
+
+    settles(step, form)
 
 
 class Stateful(Residual):
@@ -137,25 +196,43 @@ def after_a_retained_backward(model, x):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("forward", [under_autocast, with_other_weights, then_in_eval_mode, after_a_retained_backward])
 def test_a_block_is_recomputed_in_the_surroundings_of_its_first_run(form, forward):
-    assert survive(stack(), form, forward=forward, steps=4)[0] == ["recompute"]
+    assert survive(stack(), form, forward=forward, steps=4)[0] == RECOMPUTED
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_a_model_that_is_called_twice(form):
-    assert survive(stack(), form, 0.35, forward=twice, steps=4)[0] == ["recompute"]
+    assert survive(stack(), form, 0.35, forward=twice, steps=4)[0] == RECOMPUTED
 
 
-def test_second_derivatives_pass_through_recomputed_blocks():
-    model, x = stack()(), torch.randn(1, 8, 48, 48)
-    results = []
-    for budget in (2**40, 2**21):
-        torch.manual_seed(0)
-        with inject("out_of_memory", max_bytes=budget) as fault, safe_cudnn() as guard:
-            output = model(leaf := x.clone().requires_grad_())
-        (first,) = torch.autograd.grad(output.sum(), leaf, create_graph=True)
-        results.append(torch.autograd.grad(first.square().sum(), model[0].conv.weight))
-    assert fault.fired and [each.remedy for each in guard.incidents] == ["recompute"]
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+def with_a_gradient_penalty(model, x):
+    (slope,) = torch.autograd.grad(model(x := x.clone().requires_grad_()).sum(), x, create_graph=True)
+    return slope * 100
+
+
+def with_a_transform(model, x):
+    return torch.func.grad(lambda y: y.sin().sum())(model(x))
+
+
+def with_inference_mode(model, x):
+    output = model(x)
+    with torch.inference_mode():
+        nn.Linear(2, 2)(torch.ones(2))
+    return output.cos()
+
+
+def with_own_modes(model, x):
+    with FlopCounterMode(display=False):
+        output = model(x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.neg):
+        return output.sin() + torch.autograd.grad(output.sum(), model[-2].norm.bias, retain_graph=True)[0].sum()
+
+
+@needs_held_saves
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("forward", [with_a_gradient_penalty, with_a_transform, with_inference_mode, with_own_modes])
+def test_what_may_come_between_the_model_and_backward(form, forward):
+    assert survive(stack(depth=6), form, 0.3, forward=forward, steps=6)[0] == RECOMPUTED
+    assert not torch_private.active_modes() and not torch_private.saves_are_hooked()
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -172,12 +249,10 @@ def test_a_hook_never_sees_a_recomputation(form):
 @pytest.mark.parametrize("form", FORMS)
 def test_inputs_of_changing_sizes(form):
     sizes = [2, 1, 3, 1, 2, 3, 4, 1, 4, 2]
-    assert set(survive(stack(), form, 0.4, steps=10, rows=sizes.__getitem__)[0]) == {"recompute"}
+    assert survive(stack(), form, 0.4, steps=10, rows=sizes.__getitem__)[0] == RECOMPUTED
 
 
 class Unsteady(Residual):
-    """It reads what no snapshot reaches."""
-
     scale = 1.0
 
     def branch(self, x):
@@ -195,35 +270,46 @@ def with_a_change_before_backward(from_step):
     return forward
 
 
-def test_a_recomputation_that_differs_is_never_silent():
-    forward, build = with_a_change_before_backward(6), stack(Unsteady)
-    _, incidents, *_ = train(build, "block", train(build)[2].peak_bytes // 2, 6, forward)
-    assert [each.exact for each in incidents] == [True, False] and "differed" in incidents[1].caveats[0]
+def test_a_setting_that_changes_before_backward_does_not_matter():
+    assert survive(stack(Unsteady), "block", steps=7, forward=with_a_change_before_backward(6))[0] == RECOMPUTED
 
 
 def test_a_saved_tensor_that_is_changed_in_place_still_raises():
     model, x = stack()(), torch.randn(1, 8, 48, 48)
     with inject("out_of_memory", max_bytes=2**21), safe_cudnn() as guard:
+        model(x).sum().backward()
         loss = model(x).sum()
         model[-2].conv.weight.detach().mul_(2)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             loss.backward()
-    assert [each.remedy for each in guard.incidents] == ["recompute"]
+    assert [each.remedy for each in guard.incidents] == RECOMPUTED
 
 
-def test_it_ends_when_there_is_room_again_and_holds_nothing():
-    model, x, runs = stack(Counted, 6)(), torch.randn(1, 8, 16, 16), []
+def test_it_ends_when_there_is_room_again_and_holds_nothing(replayed):
+    model, x, counts = stack(depth=6)(), torch.randn(1, 8, 16, 16), []
     with inject("out_of_memory", max_bytes=2**17 + 2**16) as fault, safe_cudnn() as guard:
         for step in range(40):
             fault.active = step < 5
-            RUNS.clear()
+            replayed.clear()
             model(x).sum().backward()
-            runs.append(len(RUNS))
-    assert [each.remedy for each in guard.incidents] == ["recompute"] and runs[4] > 6 and runs[-1] == 6
+            counts.append(len(replayed))
+    assert [each.remedy for each in guard.incidents] == RECOMPUTED and counts[4] and not counts[-1]
     ref = weakref.ref(model)
     del model
     gc.collect()
     assert ref() is None
+
+
+def test_a_graph_that_never_runs_backward_is_freed_without_a_collection():
+    model, x = stack()(), torch.randn(1, 8, 48, 48)
+    gc.disable()
+    try:
+        with inject("out_of_memory", max_bytes=2**21) as fault, safe_cudnn():
+            for _ in range(5):
+                model(x)
+            assert fault.fired and fallback.simulated[0].room() > 2**21 - 2**14
+    finally:
+        gc.enable()
 
 
 def test_named_remedies_gain_no_others():
@@ -243,7 +329,7 @@ def test_language_models_with_dropout_and_a_cache(form, name):
         ids = (x.flatten()[None, :256].abs() * 10).long().clamp(max=49)
         return F.softplus(model(ids, labels=ids).loss)
 
-    assert survive(lambda: auto.from_config(config), form, forward=forward, steps=4)[0] == ["recompute"]
+    assert survive(lambda: auto.from_config(config), form, forward=forward, steps=4)[0] == RECOMPUTED
 
 
 class Tagged(torch.Tensor):
@@ -261,7 +347,7 @@ def test_a_tensor_subclass_is_recomputed_as_that_subclass(form):
             torch.ones(1).as_subclass(Tagged)
     except RuntimeError:
         pytest.skip("an old torch makes no subclass under a dispatch mode")
-    assert survive(stack(), form, forward=lambda model, x: model(x.as_subclass(Tagged)))[0] == ["recompute"]
+    assert survive(stack(), form, forward=lambda model, x: model(x.as_subclass(Tagged)))[0] == RECOMPUTED
 
 
 def test_a_compiled_function_inside_stays_compiled():

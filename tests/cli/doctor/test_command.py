@@ -105,7 +105,7 @@ def test_each_gpu_is_checked(doctor, plant):
 def test_a_broken_torch_is_a_finding(doctor, plant, source, status, cause):
     plant("torch", source)
     report = report_of(doctor)
-    assert [check["status"] for check in report["checks"]] == [status] + ["skipped"] * 9
+    assert [check["status"] for check in report["checks"]] == [status] + ["skipped"] * 10
     assert report["causes"][0]["cause"] == cause
 
 
