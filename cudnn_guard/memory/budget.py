@@ -63,7 +63,8 @@ class Budget:
     watched: bool = True  # whether the latest pass is
     ran_short: bool = False  # whether the latest pass has
     overflows: bool = False  # whether the latest watched pass has overflowed
-    has_overflowed: bool = False  # whether the watched pass before it had
+    reads_the_host: bool = False  # whether a product or a convolution in it had an operand there
+    has_used_the_reserve: bool = False  # in the latest pass
     is_settled: bool = False  # nothing is left to learn or to time
     is_spent: bool = False  # watched passes have needed nothing
     told_at: float | None = None  # when the user last heard how slow it is
@@ -77,8 +78,8 @@ class Budget:
 
     @property
     def needs_mode(self) -> bool:
-        """Only the dispatch mode runs chunks, and sees how long what has overflowed takes."""
-        return self.watched or bool(self.chunked) or (self.overflows and not self.is_settled)
+        """Only the dispatch mode runs chunks and copies operands, and sees how long what has overflowed takes."""
+        return self.watched or bool(self.chunked) or self.reads_the_host or (self.overflows and not self.is_settled)
 
     @property
     def is_eager(self) -> bool:
@@ -92,7 +93,8 @@ class Budget:
             self._calm *= size == self.size
             self.size, self._large_at = size, time.monotonic()
         self.watched, self._latest_size, self.passes = self._calm < _CALM_PASSES, size, self.passes + 1
-        self.has_overflowed = self.overflows
+        self.reads_the_host &= not self.watched
+        self.has_used_the_reserve = False
         self.ran_short, self.overflows = False, self.overflows and not self.watched
         if measures and (self.watched or not self.is_settled):
             self.meter = Meter(device)

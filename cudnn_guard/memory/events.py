@@ -73,7 +73,7 @@ def run_model(target: ModelTarget) -> Any:
     call, scope = target.call, target.scope
     if call.records_graph and id(call.module) not in _thread.trained:
         put_bounded(_thread.trained, id(call.module), weakref.ref(call.module), limit=16)
-    was_full = fallback.on_host() > 0
+    was_full = fallback.on_host() > 0 and bool(unseen(_DOING, _is_full, target))
     try:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
@@ -102,7 +102,13 @@ def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
     if not is_inside:
         trained, _thread.trained = _thread.trained, {}
         if _is_short() or forward_pass.passes or _without_a_model.entries:
-            unseen(_DOING, _after_backward, scope, [model for ref in trained.values() if (model := ref())], roots)
+            unseen(
+                _DOING,
+                _after_backward,
+                scope,
+                [model for ref in trained.values() if (model := ref()) is not None],
+                roots,
+            )
 
 
 def before_update(optimizer: Optimizer) -> None:
@@ -125,24 +131,30 @@ def _forget_if_in_vain(error: Exception) -> None:
 
 
 def _between_passes(scope: Scope) -> None:
-    reclaim.look()
+    reclaim.look(may_move=not _thread.trained and scope.settings.host_limit != 0)
     overflow.tell(scope)
     if not _thread.trained:  # otherwise it may have been a loss, which backward answers
         overflow.forget()
 
 
+def _is_full(target: Target) -> bool:
+    """Whether lasting tensors have filled the GPU, so that no smaller batch would fit either."""
+    return fallback.on_host() > plan.room_for(target)
+
+
 def _after_model(target: ModelTarget, was_full: bool) -> None:
     call, scope = target.call, target.scope
     overflow.tell(scope, call.module, call.records_graph)
-    # Where lasting tensors have filled the GPU, no smaller batch would fit either.
     own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
+    if was_full:
+        reclaim.want_room(target.gpu(), overflow.pending_bytes())
     _answer(scope, [own], call.records_graph)
     _report_first_use(scope, [call.module])
 
 
 def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) -> None:
     device = next((root.device for root in roots if isinstance(root, torch.Tensor)), torch.device("cpu"))
-    has_overflowed = overflow.is_pending()
+    has_overflowed = overflow.pending_bytes() > 0
     overflow.tell(scope, models[-1] if models else None, True)
     _answer(scope, [LaterCalls(scope, model, device) for model in models] or [LaterCalls(scope, None, device)], True)
     _report_first_use(scope, [*models, scope.site])

@@ -118,9 +118,9 @@ def answer(current: Scope, choices: Sequence[Sequence[Target]], training: bool) 
     return None
 
 
-def is_pending() -> bool:
+def pending_bytes() -> int:
     _collect()
-    return threading.get_ident() in pending
+    return pending.get(threading.get_ident(), _Overflow()).nbytes
 
 
 def forget() -> None:
@@ -142,7 +142,7 @@ def _collect() -> bool:
 
 def _make_room() -> None:
     for device in fallback.cramped():
-        placement.make_room(device)
+        placement.make_room_for_kernels(device)
 
 
 def _report_idle_threads() -> None:

@@ -1,7 +1,8 @@
-"""Moving cold tensors to host memory where kernels have no room left. Their storages stay the objects that they are.
+"""Moving cold tensors to host memory where a GPU has no room left to work in.
 
-A tensor moves only if nothing can hold its address: no CUDA graph, no other process, no view that an extension may
-have been given, no other running thread, and none of the functions that this thread is in the middle of.
+Their storages stay the objects that they are. A tensor moves only if nothing is seen that may hold its address: no CUDA
+graph, no other process, no view that an extension may have been given, no other running thread, and none of the
+functions that this thread is in the middle of.
 """
 
 from __future__ import annotations
@@ -9,8 +10,9 @@ from __future__ import annotations
 import gc
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import torch
@@ -21,40 +23,60 @@ from torch.optim import Optimizer
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.environment import health
-from cudnn_guard.state import graphs, tensors
+from cudnn_guard.state import device_memory, graphs, tensors
 
 _WAITING = ("threading", "queue", "selectors", "multiprocessing.", "concurrent.", "cudnn_guard.memory.overflow")
-_MOST_MOVED = 4  # reserves; a segment is freed only when all its tensors have left
+_ROUNDS = 6
 _WORTH_MOVING = 2**20  # bytes
 _MAX_NODES = 50_000
 _FRAMES_IN_USE = 3
 
+_next_search = 0.0  # one that has found too little is not soon repeated
 
-def make_room(device: torch.device) -> bool:
-    """Move cold data out until kernels and library handles have room on the GPU. Returns whether any has moved."""
-    if health.is_capturing():
+
+def make_room_for_kernels(device: torch.device) -> bool:
+    """They and the libraries' handles need it outside torch's allocator. Returns whether anything has moved."""
+    return _move_out(device, lambda: fallback.RESERVE - torch.cuda.mem_get_info(device)[0], True, partly=True)
+
+
+def make_room(device: torch.device, size: int, lasting: bool) -> bool:
+    """For so many bytes of tensors, with saved ones alone or with lasting ones alone. Returns whether any has moved."""
+
+    def missing() -> int:
+        return size + torch.cuda.memory_reserved(device) - fallback.on_host(device) - device_memory.limit_on(device)
+
+    return _move_out(device, missing, lasting, partly=False)
+
+
+def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool, partly: bool) -> bool:
+    """A segment is freed only when all its tensors have left, so this may take a few rounds."""
+    global _next_search
+    if health.is_capturing() or not (partly or time.monotonic() > _next_search):
         return False
-    cold: list[UntypedStorage] | None = None
-    moved = 0
-    while moved < _MOST_MOVED * fallback.RESERVE:
-        torch.cuda.empty_cache()
-        missing, batch = fallback.RESERVE - torch.cuda.mem_get_info(device)[0], []
-        if missing > 0 and cold is None:
-            found = (each for each in movable(device) if each.nbytes() >= _WORTH_MOVING and not fallback.holds(each))
-            cold = sorted(found, key=lambda storage: storage.nbytes() > 2 * fallback.RESERVE)
-        while cold and missing > 0:
+    torch.cuda.empty_cache()
+    if (need := missing()) <= 0:
+        return False
+    start, moved = time.monotonic(), 0
+    found = movable(device, saved=partly or not lasting, lasting=lasting)
+    cold = [each for each in found if each.nbytes() >= _WORTH_MOVING and not fallback.holds(each)]
+    cold.sort(key=lambda storage: storage.nbytes() > 2 * max(need, fallback.RESERVE))
+    if not partly and sum(map(UntypedStorage.nbytes, cold)) < need / 2:
+        cold, _next_search = [], time.monotonic() + 20 * (time.monotonic() - start)
+    for _ in range(_ROUNDS):
+        batch = []
+        while cold and need > 0:
             batch.append(cold.pop(0))
-            missing -= batch[-1].nbytes()
+            need -= batch[-1].nbytes()
         if not batch or not _others_wait():
             break
         fallback.move_to_host(batch)
-        if not fallback.holds(batch[0]):
-            break
-        moved += sum(map(UntypedStorage.nbytes, batch))
+        moved += sum(each.nbytes() for each in batch if fallback.holds(each))
+        torch.cuda.empty_cache()
+        need = missing()
     return moved > 0
 
 
-def movable(device: torch.device) -> list[UntypedStorage]:
+def movable(device: torch.device, saved: bool = True, lasting: bool = True) -> list[UntypedStorage]:
     """The coldest first: the tensors that were saved earliest, then the optimizers' state, weights and gradients."""
     found: dict[type, list[Tensor]] = {Tensor: [], Optimizer: [], Parameter: []}
     for each in gc.get_objects():
@@ -66,15 +88,16 @@ def movable(device: torch.device) -> list[UntypedStorage]:
             found[Optimizer] += [value for state in states for value in state.values() if type(value) is Tensor]
         elif issubclass(kind, torch.cuda.CUDAGraph):
             return []
-    nodes = sorted(graphs.explore(graphs.edges(found[Tensor]), limit=_MAX_NODES).nodes, key=torch_private.node_number)
-    saved = (tensor for node in nodes for tensor in torch_private.saved_tensors(node) if _is_activation(tensor))
+    nodes = graphs.explore(graphs.edges(found[Tensor] if saved else ()), limit=_MAX_NODES).nodes
+    in_order = sorted(nodes, key=torch_private.node_number)
+    activations = (each for node in in_order for each in torch_private.saved_tensors(node) if _is_activation(each))
     grads = [weight.grad for weight in found[Parameter] if weight.is_leaf and weight.grad is not None]
-    lasting = (each for each in (*found[Optimizer], *found[Parameter], *grads) if tensors.is_plain(each))
-    alone = (each for each in lasting if torch_private.tensors_on(each.untyped_storage()) == 1)
+    plain = filter(tensors.is_plain, (*found[Optimizer], *found[Parameter], *grads) if lasting else ())
+    alone = (each for each in plain if torch_private.tensors_on(each.untyped_storage()) == 1)
     barred = torch_private.shared_storages() | tensors.storages(_tensors_in_use())
     storages = {
         key: storage
-        for tensor in (*saved, *alone)
+        for tensor in (*activations, *alone)
         if tensor.device == device and tensors.is_plain(tensor) and (storage := tensor.untyped_storage()).resizable()
         if (key := torch_private.storage_address(storage)) not in barred and storage.nbytes()
     }

@@ -26,7 +26,7 @@ from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
-from cudnn_guard.memory import fragmentation, limits, reclaim, watch
+from cudnn_guard.memory import fragmentation, limits, reclaim, reserve, watch
 from cudnn_guard.memory.budget import Amounts, Budget
 from cudnn_guard.memory.forward_pass import ForwardPass
 from cudnn_guard.memory.slowdown import describe_size
@@ -150,6 +150,8 @@ class MemoryPlan(Plan[Target]):
         if budget.ran_short and fallback.on_host():  # this pass needs less than the last one
             reclaim.hurry()
             reclaim.look()
+        if budget.has_used_the_reserve and (gpu := target.gpu()):
+            reserve.of(gpu).fill()  # now, while there is room
         ahead = budget.begin(size, target.gpu(), measures=limit != 0)
         can_watch = watch.is_possible(target)
         ahead = ahead if can_watch else Amounts(0, math.inf)
@@ -162,7 +164,7 @@ class MemoryPlan(Plan[Target]):
     def _watch(self, budget: Budget, target: Target) -> MemoryPressureMode | None:
         if not (budget.needs_mode and watch.is_possible(target)):
             return None
-        return mode_for(budget, target.scope, target.gpu())
+        return mode_for(budget, target.scope)
 
     def _remind(self, budget: Budget, model: Module) -> None:
         now, knows = time.monotonic(), budget.is_settled or budget.passes > _PASSES_TO_SETTLE
@@ -182,18 +184,13 @@ def for_backward(scope: Scope, passes: list[ForwardPass]) -> Iterator[None]:
             stack.enter_context(each.meter.running())
         watched = next((each for each in reversed(latest) if each.budget.needs_mode and each.has_had_modes), None)
         if watched is not None and not watch.is_active():
-            gpu = watched.device if watched.device.type == "cuda" else None
-            stack.enter_context(mode_for(watched.budget, scope, gpu).watching())
+            stack.enter_context(mode_for(watched.budget, scope).watching())
         del passes[:], latest, watched  # so that they end with their graphs
         yield
 
 
-def mode_for(budget: Budget, scope: Scope, gpu: torch.device | None) -> MemoryPressureMode:
-    """Room for chunks is held back only where the GPU overflows."""
-    settings = scope.settings
-    may_chunk = settings.allows("split_batch") or settings.host_limit != 0
-    reserves = budget.has_overflowed and (budget.chunked or budget.watched)
-    return MemoryPressureMode(budget, may_chunk, gpu if reserves else None)
+def mode_for(budget: Budget, scope: Scope) -> MemoryPressureMode:
+    return MemoryPressureMode(budget, may_chunk=scope.settings.allows("split_batch") or scope.settings.host_limit != 0)
 
 
 def how_slow(budget: Budget, as_ratio: bool) -> str:
@@ -206,11 +203,15 @@ def _budget_of(target: Target) -> Budget:
     return budgets.of(target.owner, target.call.modes if isinstance(target, ModelTarget) else None)
 
 
+def room_for(target: Target) -> float:
+    """The bytes that are free on its GPU, be that real or simulated."""
+    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
+    return math.inf if room is None else room
+
+
 def _room(target: Target) -> float:
     """The bytes that a pass has for its saved tensors. The gradients will take their part."""
-    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
-    if room is None:
-        return math.inf
+    room = room_for(target)
     weights = (weight for model in target.models() for weight in index_of(model).parameters())
     grads = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.is_leaf and weight.grad is None)
     return max(room - grads, room / 4)

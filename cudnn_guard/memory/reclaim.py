@@ -12,7 +12,7 @@ import torch
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
-from cudnn_guard.memory import fragmentation, pinned
+from cudnn_guard.memory import fragmentation, pinned, placement, reserve
 from cudnn_guard.state import device_memory
 
 _LONGEST_WAIT = 256  # looks
@@ -30,6 +30,7 @@ class _State:
     calm_looks: int = 0
     is_dirty: bool = False  # whether anything has overflowed since the last flush
     room: dict[torch.device, int] = field(default_factory=dict)  # at the last flush
+    wanted: dict[torch.device, int] = field(default_factory=dict)  # the room that calls need beside lasting tensors
     plugs: list[int] = field(default_factory=list)
     left_at: float = -_RECURRING  # when the last guard ended with anything to give back
     timer: threading.Timer | None = None
@@ -46,10 +47,19 @@ def note_use() -> None:
 def hurry() -> None:
     """Later calls will need less, so the next look flushes."""
     _state.wait = 1
+    reserve.release()
 
 
-def look() -> None:
-    """Between two passes, when most of their tensors are free."""
+def want_room(device: torch.device | None, missing: int) -> None:
+    """A call has overflowed by so many bytes, on a GPU that lasting tensors had filled."""
+    if device is not None and missing:
+        wanted, most = _room_wanted(device), device_memory.limit_on(device) // 2
+        _state.wanted[device] = min(wanted + missing, most)
+        _state.wait = 1 if wanted < most else _state.wait
+
+
+def look(may_move: bool = False) -> None:
+    """Between two passes, when most of their tensors are free. With `may_move`, no graph waits for backward."""
     if health.is_capturing() or not _lock.acquire(blocking=False):
         return
     try:
@@ -61,11 +71,17 @@ def look() -> None:
             state.wait = 1
         if devices and state.looks >= state.wait:
             _empty_cache()
+            for device in devices if may_move else ():
+                # What came last is the hottest, so the coldest of the lasting tensors make way for it.
+                if fallback.on_host(device) > (device_memory.room_on(device) or 0):
+                    placement.make_room(device, _room_wanted(device), lasting=True)
             _plug_holes()
+            rooms = {device: device_memory.room_on(device) or 0 for device in devices}
             state.room, state.wait = rooms, min(2 * state.wait, _LONGEST_WAIT)
+        reserve.release_unused()
         if state.calm_looks >= _CALM_LOOKS:
             _drop_spare()
-            state.wait = state.wait if devices else 1
+            state.wait, state.wanted = (state.wait, state.wanted) if devices else (1, {})
     finally:
         _lock.release()
 
@@ -73,6 +89,7 @@ def look() -> None:
 def after_the_last_guard() -> None:
     """No code outside a guard gets a cached host segment. What is spare goes at once, or soon if this recurs."""
     state, now = _state, time.monotonic()
+    reserve.release()
     if not health.is_capturing() and (state.is_dirty or state.plugs):
         with _lock:
             _empty_cache()
@@ -81,6 +98,10 @@ def after_the_last_guard() -> None:
     elif state.timer is None or not state.timer.is_alive():
         _let_go_later()
     state.left_at = now
+
+
+def _room_wanted(device: torch.device) -> int:
+    return _state.wanted.get(device, 2 * reserve.chunk_bytes(device))
 
 
 def _let_go_later() -> None:

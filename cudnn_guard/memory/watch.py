@@ -21,7 +21,7 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.environment import health
 from cudnn_guard.levels import warmup
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.memory import forward_pass, placement, workspace
+from cudnn_guard.memory import forward_pass, placement, reserve, workspace
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.state import device_memory, tensors, trees
 from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
@@ -69,10 +69,9 @@ def is_active() -> bool:
 class MemoryPressureMode(torch_private.DispatchMode):
     """A dispatch mode that answers a lack of memory. Saved tensors give way first, and host memory comes last."""
 
-    def __init__(self, budget: Budget, may_chunk: bool, reserve_on: torch.device | None = None) -> None:
+    def __init__(self, budget: Budget, may_chunk: bool) -> None:
         super().__init__()
         self._budget, self._may_chunk, self._thread = budget, may_chunk, threading.get_ident()
-        self._reserve = workspace.Reserve(reserve_on)
         self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
 
     @contextlib.contextmanager
@@ -84,10 +83,6 @@ class MemoryPressureMode(torch_private.DispatchMode):
             finally:
                 self.remove()
 
-    def remove(self) -> None:
-        super().remove()
-        self._reserve = workspace.Reserve()
-
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         zeros, self._zeros = self._zeros, None
         if zeros and args and type(args[0]) is Tensor and zeros in tensors.storages([args[0]]):
@@ -98,26 +93,47 @@ class MemoryPressureMode(torch_private.DispatchMode):
             with self.pushed():
                 if (result := torch_private.decompose(op, args, kwargs)) is not NotImplemented:
                     return result
+        is_overflowing = fallback.library is not None and fallback.on_host() > 0
+        args = self._with_copies(op, args) if is_overflowing else args
         run: Callable[[], Any] = partial(op, *args, **kwargs)
-        whole, chunks_products = run, self._may_chunk and fallback.library is not None and fallback.on_host()
-        if (convolution := workspace.Convolution.of(op, args, self._reserve)) and self._needs_chunks(convolution):
-            run = convolution.in_chunks
-        elif chunks_products and workspace.multiplies_rows_on_the_host(op, args):
-            self._budget.chunked.add(op)
-            run = partial(workspace.product_in_chunks, op, args, kwargs, self._reserve)
+        room, convolution = None, workspace.Convolution.of(op, args)
+        if convolution and self._needs_chunks(convolution):
+            is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
+            room = self._reserve(convolution.device) if is_overflowing and not is_managed else None
+            run = partial(convolution.in_chunks, room.run if room else None)
+        elif is_overflowing and self._may_chunk and workspace.multiplies_rows_on_the_host(op, args):
+            room = self._reserve(args[0].device)
+            run = partial(workspace.product_in_chunks, op, args, kwargs, room.run)
         result, start = self._persist(run, undo, convolution is not None)
         if op is _NEW_ZEROS and tensors.is_plain(result):
             self._zeros = torch_private.storage_id(result)
-        if run is not whole:
-            self._reserve.take()
+        if room is not None:
+            room.take()
         if fallback.on_host():
             self._note_overflow(trees.tensors((args, kwargs)), trees.tensors(result), start)
         return result
 
+    def _with_copies(self, op: AtenOp, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """On the GPU, of what the operation would read many times in host memory, as far as there is room."""
+        found = list(args)
+        for place in workspace.read_many_times(op, args):
+            self._budget.overflows = self._budget.reads_the_host = True
+            if not reserve.was_refused(args[place].nbytes, args[place].device):
+                with self._budget.meter.on_host():
+                    found[place] = reserve.copy_on_the_gpu(args[place])
+        return tuple(found)
+
+    def _reserve(self, device: torch.device) -> reserve.Reserve:
+        def make_room(size: int) -> bool:
+            return forward_pass.relieve(size, self._thread) or placement.make_room(device, size, lasting=False)
+
+        self._budget.has_used_the_reserve = True
+        reserve.of(device).fill(make_room)
+        return reserve.of(device)
+
     def _persist(self, run: Callable[[], Any], undo: Callable[[], object], is_convolution: bool) -> tuple[Any, Any]:
         """The result, and the meter's mark from just before the attempt that gave it."""
-        can_relieve = any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
-        mode = Mode.GPU_ONLY if can_relieve else Mode.USUAL
+        mode = Mode.GPU_ONLY if self._can_relieve() else Mode.USUAL
         for_libraries = [_flush, _make_room]  # which allocate by themselves
         while True:
             try:
@@ -143,10 +159,13 @@ class MemoryPressureMode(torch_private.DispatchMode):
                     raise
             undo()
 
+    def _can_relieve(self) -> bool:
+        return any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
+
     def _note_overflow(self, inputs: list[Tensor], outputs: list[Tensor], start: Any) -> None:
         given = tensors.storages(inputs)
-        landed = [t for t in outputs if workspace.is_on_host(t) and torch_private.storage_id(t) not in given]
-        if landed or any(map(workspace.is_on_host, inputs)):
+        landed = [t for t in outputs if reserve.is_on_host(t) and torch_private.storage_id(t) not in given]
+        if landed or any(map(reserve.is_on_host, inputs)):
             self._budget.overflows = True
             self._budget.meter.add_host_time(start)
         if landed and self._budget.watched and self._budget.is_eager:
@@ -156,11 +175,15 @@ class MemoryPressureMode(torch_private.DispatchMode):
         """Whether the convolution must run in chunks. This may free saved tensors, to fit its workspace."""
         chunked = self._budget.chunked
         if self._may_chunk and convolution.reads_host_memory():
-            chunked.add(convolution.key)
+            return True
         if convolution.key in chunked or not self._budget.watched:
             return convolution.key in chunked
         prefers_chunks = self._may_chunk and convolution.is_large()
-        while not workspace.on_the_gpu([convolution.result, convolution.workspace], convolution.device):
+        sizes, device = [convolution.result, convolution.workspace], convolution.device
+        if not self._can_relieve() and reserve.was_refused(sum(sizes), device):
+            chunked.update([convolution.key] if self._may_chunk else ())
+            return self._may_chunk
+        while not reserve.on_the_gpu(sizes, device):
             if not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
                 chunked.update([convolution.key] if self._may_chunk else ())
                 break
@@ -174,7 +197,7 @@ def _flush() -> bool:
 
 def _make_room() -> bool:
     device = device_memory.gpu_for(())
-    return device is not None and fallback.library is not None and placement.make_room(device)
+    return device is not None and fallback.library is not None and placement.make_room_for_kernels(device)
 
 
 def _undo(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object] | None:

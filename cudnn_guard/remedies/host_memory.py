@@ -52,7 +52,7 @@ class MakeRoom(Plan[Target]):
     lasting = False
 
     def context(self, target: Target) -> contextlib.AbstractContextManager[object]:
-        if not placement.make_room(_gpu()):
+        if not placement.make_room_for_kernels(_gpu()):
             raise NotApplicable("")
         return contextlib.nullcontext()
 

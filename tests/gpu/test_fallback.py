@@ -200,6 +200,16 @@ def a_lasting_tensor_does_not_lead_others_to_the_host():
         assert is_on_host(lasting) and not is_on_host(block(256))
 
 
+def weights_make_way_for_the_work():
+    model, x = nn.Sequential(*(nn.Linear(2048, 2048) for _ in range(32))), torch.randn(2048, 2048, device="cuda")
+    clean, landed = copy.deepcopy(model).cuda()(x).detach().cpu(), []
+    model[20].register_forward_hook(lambda _, __, output: landed.append(is_on_host(output)))
+    with capped(400 * MIB), torch.no_grad(), safe_cudnn():
+        model.cuda()
+        assert all(torch.equal(model(x).cpu(), clean) for _ in range(4))
+    assert not landed[-1] and is_on_host(model[-1].weight)
+
+
 def doctors_trial():
     assert trial.run(torch.device("cuda", 0))["status"] == "passed"
 
@@ -219,6 +229,7 @@ CASES = [
     workspaces_stay_on_the_gpu,
     host_memory_goes_back,
     a_lasting_tensor_does_not_lead_others_to_the_host,
+    weights_make_way_for_the_work,
     doctors_trial,
 ]
 

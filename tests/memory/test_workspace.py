@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from cudnn_guard.memory import workspace
+from cudnn_guard.memory import reserve, workspace
 
 aten = torch.ops.aten
 
@@ -14,7 +14,7 @@ aten = torch.ops.aten
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("transposed", [False, True])
 def test_chunks_give_the_whole_calls_results(monkeypatch, rows, transposed):
-    monkeypatch.setattr(workspace, "chunk_bytes", lambda _: 2**14)
+    monkeypatch.setattr(reserve, "chunk_bytes", lambda _: 2**14)
     x, weight, bias = torch.randn(rows, 4, 40, 30), torch.randn(4, 4, 3, 3), torch.randn(4)
     options = ([2, 2], [1, 1], [1, 1], transposed, [0, 0], 1)
     output = aten.convolution(x, weight, bias, *options)
@@ -23,17 +23,18 @@ def test_chunks_give_the_whole_calls_results(monkeypatch, rows, transposed):
         aten.convolution_backward.default: (torch.randn_like(output), x, weight, [4], *options, [True, True, False]),
     }
     for op, args in calls.items():
-        call = workspace.Convolution(op, args, workspace.Reserve())
+        call = workspace.Convolution(op, args)
         assert call.is_large()
         torch.testing.assert_close(call.in_chunks()[:2], op(*args)[:2], rtol=1e-4, atol=1e-3)
 
 
 def test_a_product_in_chunks(monkeypatch):
-    monkeypatch.setattr(workspace, "chunk_bytes", lambda _: 2**10)
+    monkeypatch.setattr(reserve, "chunk_bytes", lambda _: 2**10)
     bias, rows, other = torch.randn(5), torch.randn(7, 101).T, torch.randn(7, 5)
     for op, args, options in ((aten.mm, (rows, other), {}), (aten.addmm, (bias, rows, other), {"alpha": 2})):
         torch.testing.assert_close(
-            workspace.product_in_chunks(op.default, args, options, workspace.Reserve()), op(*args, **options)
+            workspace.product_in_chunks(op.default, args, options, reserve.Reserve(rows.device).run),
+            op(*args, **options),
         )
 
 
@@ -43,7 +44,7 @@ def test_a_convolution_is_no_reference_cycle():
     gc.disable()
     try:
         args = (x, x, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1)
-        workspace.Convolution(aten.convolution.default, args, workspace.Reserve())
+        workspace.Convolution(aten.convolution.default, args)
         del x, args
         assert ref() is None
     finally:

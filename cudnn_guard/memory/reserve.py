@@ -1,0 +1,116 @@
+"""Room to work in on a GPU that overflows. Every refusal empties torch's cache, so room is asked for sparingly."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
+from cudnn_guard.state import device_memory, tensors
+from cudnn_guard.torch_private import AtenOp
+
+_PARTS = 8
+_SHARE_FOR_A_CHUNK = 0.1  # of the GPU
+_MOST_FOR_A_CHUNK = 512 * device_memory.MIB
+_REFUSAL_HOLDS = 0.5  # seconds
+
+_reserves: dict[torch.device, Reserve] = {}
+_refusals: dict[torch.device, tuple[float, float]] = {}  # the size of the latest, and its time
+
+
+class Reserve:
+    """Room on the GPU for one chunk at a time. It is held in parts, so that a chunk's result can stay among them."""
+
+    is_used = True  # since `release_unused` was last called
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._size = device, chunk_bytes(device) // _PARTS
+        self._parts: list[Tensor] = []
+        self._most, self._next_try, self._lock = 0, 0.0, threading.Lock()
+
+    def fill(self, make_room: Callable[[int], object] | None = None) -> None:
+        """If much of it is missing, and that was not tried a moment ago."""
+        self.is_used = True
+        if 2 * self._most <= _PARTS and time.monotonic() > self._next_try:
+            start = time.monotonic()
+            if not self.take(_PARTS) and make_room and make_room((_PARTS - self._most + 1) * self._size):
+                self.take(_PARTS)
+            self._next_try = time.monotonic() + max(_REFUSAL_HOLDS, 10 * (time.monotonic() - start))
+
+    def take(self, count: int | None = None) -> bool:
+        """Back to as many parts as it had, or up to a count. Returns whether it has got them."""
+        with self._lock:
+            wanted = self._most if count is None else count
+            while len(self._parts) < wanted and (part := on_the_gpu([self._size], self._device)):
+                self._parts += part
+            self._most = len(self._parts)
+            return self._most == wanted
+
+    def run(self, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
+        """With the reserve free for it, and with copies there of the arguments that are in host memory."""
+        self.take()  # what the last chunk's result held
+        room = self._size * self._most
+        self._parts.clear()
+        fits = [isinstance(each, Tensor) and each.nbytes < room and is_on_host(each) for each in args]
+        return op(*(copy_on_the_gpu(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
+
+
+def of(device: torch.device) -> Reserve:
+    return _reserves.get(device) or _reserves.setdefault(device, Reserve(device))
+
+
+def release_unused() -> None:
+    for device, each in list(_reserves.items()):
+        if not each.is_used:
+            _reserves.pop(device, None)
+        each.is_used = False
+
+
+def release() -> None:
+    _reserves.clear()
+    _refusals.clear()
+
+
+def chunk_bytes(device: torch.device) -> int:
+    return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * device_memory.limit_on(device))))
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return tensors.is_plain(tensor) and fallback.holds(tensor.untyped_storage())
+
+
+def was_refused(size: int, device: torch.device) -> bool:
+    """Whether the GPU has had no room for so much, or less, a moment ago."""
+    refused, when = _refusals.get(device, (math.inf, 0.0))
+    return size >= refused and time.monotonic() < when + _REFUSAL_HOLDS
+
+
+def on_the_gpu(sizes: list[int], device: torch.device) -> list[Tensor]:
+    """Memory of each size; none, unless all of it is on the GPU."""
+    return _try(lambda: [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes], sum(sizes), device)
+
+
+def copy_on_the_gpu(tensor: Tensor) -> Tensor:
+    """Or the tensor itself, if there is no room."""
+    room = _try(lambda: [torch.empty_like(tensor)], tensor.nbytes, tensor.device)
+    return room[0].copy_(tensor) if room else tensor
+
+
+def _try(allocate: Callable[[], list[Tensor]], size: int, device: torch.device) -> list[Tensor]:
+    with (
+        contextlib.suppress(torch.cuda.OutOfMemoryError),
+        torch_private.unobserved(),
+        fallback.using(fallback.Mode.GPU_ONLY),
+    ):
+        if not any(map(is_on_host, found := allocate())):  # torch's cache may have had a host block
+            return found
+    _refusals[device] = size, time.monotonic()
+    return []
