@@ -1,4 +1,4 @@
-"""A cuDNN error, a wrong result and a lack of memory, each first without the guard and then with it.
+"""A cuDNN error, a wrong result and two kinds of full GPU, each first without the guard and then with it.
 
 On a GPU the faults are real. Without one, or where cuDNN no longer has the bug, they are injected. Each result is
 compared with that of an undisturbed run on the CPU.
@@ -23,15 +23,15 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RIGHT = "the result is right"
 
 
-def gradients(model, loss):
-    loss.backward()
+def gradients(model):
     return torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
 
 def long_sequence(device):
     """cuDNN's LSTM refuses sequences of over 65,535 steps."""
     lstm, signal = nn.LSTM(4, 8).to(device), torch.randn(66_000 if DEVICE == "cuda" else 100, 2, 4).to(device)
-    return gradients(lstm, lstm(signal)[0].square().mean())
+    lstm(signal)[0].square().mean().backward()
+    return gradients(lstm)
 
 
 def impossible_transcript(device):
@@ -48,21 +48,33 @@ def deep_network(device):
     blocks = (nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.Tanh()) for _ in range(24))
     model, size = nn.Sequential(*blocks).to(device), 256 if DEVICE == "cuda" else 32
     images = torch.randn(4, 16, size, size).to(device)
-    return gradients(model, nn.functional.mse_loss(model(images), images))
+    for _ in range(2):  # the first step overflows into host memory, and the second recomputes instead
+        model.zero_grad()
+        nn.functional.mse_loss(model(images), images).backward()
+    return gradients(model)
 
 
-def cap_memory():
-    """Leave the network half of what it needs. Returns that many bytes."""
+def large_model(device):
+    """Its weights alone are too much, so nothing could be run again in a smaller way."""
+    width = 4096 if DEVICE == "cuda" else 256
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(8))).to(device)
+    with torch.no_grad():
+        return model(torch.randn(1, width).to(device))
+
+
+def half_the_memory(step):
+    """Leave the step half of what it needs. Returns the injection that does the same without a GPU."""
     if DEVICE == "cpu":
         with inject("out_of_memory", max_bytes=2**40) as needs:
-            deep_network(DEVICE)
-        return needs.peak_bytes // 2
+            step(DEVICE)
+        return inject("out_of_memory", max_bytes=needs.peak_bytes // 2)
+    torch.cuda.set_per_process_memory_fraction(1.0)
     torch.cuda.reset_peak_memory_stats()
-    deep_network(DEVICE)
+    step(DEVICE)
     half = torch.cuda.max_memory_allocated() // 2
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(half / torch.cuda.mem_get_info()[1])
-    return half
+    return inject("out_of_memory", max_bytes=half)
 
 
 def outcome(step, expected):
@@ -99,4 +111,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)  # on a busy machine, the CPU's threads would wait for each other at each step of the LSTM
     show("1. A cuDNN error", long_sequence, inject("not_supported"))
     show("2. A wrong result", impossible_transcript, inject("wrong_values"))
-    show("3. Half the memory that training needs", deep_network, inject("out_of_memory", max_bytes=cap_memory()))
+    show("3. Half the memory that training needs", deep_network, half_the_memory(deep_network))
+    show("4. A model that is twice as large as the GPU", large_model, half_the_memory(large_model))

@@ -23,8 +23,8 @@ def python(*arguments, path=ROOT, cwd=ROOT):
 
 def check_the_demo(result):
     alone = re.findall(r"Without the guard, (it dies with \w+|nothing is raised)", result.stdout)
-    assert alone == ["it dies with RuntimeError", "nothing is raised", "it dies with OutOfMemoryError"]
-    assert result.stdout.count("With the guard, the result is right") == 3
+    assert alone == ["it dies with RuntimeError", "nothing is raised", *["it dies with OutOfMemoryError"] * 2]
+    assert result.stdout.count("With the guard, the result is right") == 4
     assert result.stderr.startswith("cudnn_guard recovered from") and "Warning" not in result.stderr
 
 
@@ -32,9 +32,23 @@ def test_the_demo_runs_from_a_built_wheel_outside_the_checkout(tmp_path):
     builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
     with zipfile.ZipFile(next(builder.build(directory=str(tmp_path)))) as wheel:
         assert "cudnn_guard/py.typed" in wheel.namelist()
+        assert ("cudnn_guard/allocator/libfallback.so" in wheel.namelist()) == (sys.platform == "linux")
         wheel.extractall(tmp_path / "site")
     (tmp_path / "site/numpy.py").write_text("raise ModuleNotFoundError('a plain install has no NumPy', name='numpy')")
     check_the_demo(python(ROOT / "examples/demo.py", path=tmp_path / "site", cwd=tmp_path))
+
+
+@pytest.mark.parametrize("platform", ["win32", "darwin", "linux"])
+def test_the_wheel_builds_without_the_c_file_where_that_cannot_be_had(tmp_path, monkeypatch, platform):
+    builder = pytest.importorskip("hatchling.builders.wheel").WheelBuilder(str(ROOT))
+    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(sys, "executable", "no-such-python")
+    if sys.platform == platform == "linux":
+        assert any(each.startswith("ziglang") for each in builder.config.dependencies)
+    monkeypatch.setattr(sys, "platform", platform)
+    path = next(builder.build(directory=str(tmp_path), versions=["standard"]))
+    with zipfile.ZipFile(path) as wheel:
+        assert path.endswith("py3-none-any.whl") and not [name for name in wheel.namelist() if name.endswith(".so")]
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
@@ -140,11 +141,13 @@ class ForwardPass(SavedTensors):
 
     def _pack(self, tensor: Tensor) -> KeptTensor | SavedTensor:
         self.saves += 1
+        if type(tensor) is Parameter or self.scope is None:
+            return KeptTensor(tensor)
         plain = torch_private.as_kernels_see(tensor)
         if type(plain) is not Tensor or not replay.is_bytes_alone(plain):
             return KeptTensor(tensor)
         with torch_private.unobserved():
-            if self.scope is None or (storage := plain.untyped_storage()).nbytes() < self._smallest:
+            if (storage := plain.untyped_storage()).nbytes() < self._smallest:
                 return KeptTensor(plain)
             if plain.device != self.device or replay.is_weight(plain) or not self._recorder.is_on_own_stream():
                 return KeptTensor(plain)
@@ -154,7 +157,8 @@ class ForwardPass(SavedTensors):
             if not value.saved.views:
                 value.saved.place = self.saves
             saved = SavedTensor(plain, value)
-            self.look()
+            if not self._modes or self._modes[0] is not self._recorder:  # which looks at each operation
+                self.look()
             self.release_due(everything=math.isinf(self._ahead.offload))  # with no watch, nothing learns a schedule
         is_done = not (self._watched or self._recorder.is_recording) and self.offloaded >= self._ahead.offload
         if is_done and self._may_stop_at(tensor):
@@ -186,7 +190,7 @@ class ForwardPass(SavedTensors):
     def look(self) -> None:
         """Give up what the program has let go of, as far as earlier passes have shown a need."""
         ahead = self._ahead
-        for ref in self._newly_free() if self._recorder.is_on_own_stream() else ():
+        for ref in self._newly_free() if self._in_use and self._recorder.is_on_own_stream() else ():
             value = ref()
             assert value is not None
             if self.dropped < ahead.recompute and self.can_drop(value):

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -28,6 +29,7 @@ SMALLEST = {"cuda": 2**18, "cpu": 2**8}  # bytes; less is not worth a recipe or 
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]
 
+_REAL = frozenset((torch.float32, torch.float16, torch.bfloat16))
 _TAG = "_cudnn_guard_recipe"
 _HEAVY = ("mm", "convolution", "linear")
 # No values yet, sums in an order that varies, state of their own, or dearer than their result is large.
@@ -49,6 +51,7 @@ class Value:
     segment = -1
     readers = 0  # the calls that take it
     saved: Any = None  # the `SavedStorage` that looks after it
+    replayed: tuple[Tensor, Layout] | None = None  # the result that has brought its bytes back
 
     def __init__(self, data: UntypedStorage | None, nbytes: int) -> None:
         self.data, self.nbytes = data, nbytes
@@ -60,6 +63,10 @@ class Value:
             raise InputIsGone
         return self.data
 
+    def view(self, layout: Layout) -> Tensor:
+        data, replayed = self.get(), self.replayed
+        return replayed[0] if replayed is not None and replayed[1] == layout else view_of(data, layout)
+
 
 class InputIsGone(Exception):
     """Raised in a replay if a storage that the recipe holds has been emptied, as a sharded model's weights are."""
@@ -68,6 +75,13 @@ class InputIsGone(Exception):
 class _Input(NamedTuple):
     value: Value
     layout: Layout
+    weight: Tensor | None  # using it saves making a view
+
+    def get(self) -> Tensor:
+        value, weight = self.value, self.weight
+        if weight is not None and weight.untyped_storage() is value.get() and layout_of(weight) == self.layout:
+            return weight
+        return value.view(self.layout)
 
 
 class Call:
@@ -85,23 +99,24 @@ class Call:
     is_in_place: bool
     may_round_otherwise: bool  # cuDNN may choose another engine for it, or for a call before it
 
-    def run(self) -> list[Value]:
+    def run(self, flags_now: list[Any]) -> list[Value]:
         """Returns the values that it has given their data."""
-        args = list(map(_to_tensor, self.args))
+        args = [each.get() if type(each) is _Input else _with_tensors(each) for each in self.args]
         if self.is_in_place and (target := self.args[0]).value.readers > 1:
             args[0] = view_of(target.value.get().clone(), target.layout)
-        before = self.flags and torch_private.kernel_flags()
-        try:
-            if before and self.flags and before != self.flags:
-                torch_private.set_kernel_flags(self.flags)
+        if self.flags is None or self.flags == flags_now:
             result = self._call(args)
-        finally:
-            if before and before != self.flags:
-                torch_private.set_kernel_flags(before)
-        results = result if isinstance(result, (tuple, list)) else (result,)
+        else:
+            try:
+                torch_private.set_kernel_flags(self.flags)
+                result = self._call(args)
+            finally:
+                torch_private.set_kernel_flags(flags_now)
+        results = (result,) if type(result) is Tensor else result
         made = [value for ref in self.outputs if (value := ref()) is not None and value.data is None and value.call]
         for value in made:
-            value.data, value.call = results[value.index].untyped_storage(), None
+            tensor = results[value.index]
+            value.data, value.call, value.replayed = tensor.untyped_storage(), None, (tensor, layout_of(tensor))
         return made
 
     def _call(self, args: list[Any]) -> Any:
@@ -123,9 +138,10 @@ def replay(value: Value, on_made: Callable[[Value], None]) -> None:
             calls[call.number] = call
             stack += [each for each in call.inputs if each.data is None]
     del call
+    flags = torch_private.kernel_flags()
     with torch.no_grad(), torch_private.without_autocast(), torch_private.intercepting_ops(False):
         for number in sorted(calls):
-            for made in calls.pop(number).run():
+            for made in calls.pop(number).run(flags):
                 on_made(made)
 
 
@@ -140,18 +156,37 @@ def view_of(data: UntypedStorage, layout: Layout) -> Tensor:
 
 def is_bytes_alone(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all about it."""
-    return tensors.is_plain(tensor) and not (tensor.is_quantized or tensor.is_conj() or tensor.is_neg())
+    return (
+        tensors.is_plain(tensor)
+        and (tensor.dtype in _REAL or not (tensor.is_quantized or tensor.is_conj()))
+        and not tensor.is_neg()
+    )
 
 
 def is_weight(tensor: Tensor) -> bool:
+    if type(tensor) is Parameter:
+        return True
     base = tensor if (base := torch_private.view_base(tensor)) is None else base
     return isinstance(base, Parameter) or (base.requires_grad and base.is_leaf)
 
 
-def _to_tensor(argument: Any) -> Any:
-    if type(argument) is _Input:
-        return view_of(argument.value.get(), argument.layout)
-    return list(map(_to_tensor, argument)) if type(argument) is list else argument
+def _with_tensors(argument: Any) -> Any:
+    if type(argument) is not list or not argument or type(argument[0]) is int:
+        return argument
+    return [each.get() if type(each) is _Input else each for each in argument]
+
+
+@dataclass(slots=True)
+class _Given:
+    """A tensor among the arguments of an operation that is being recorded."""
+
+    tensor: Tensor
+    storage: UntypedStorage
+    value: Value | None
+    is_weight: bool
+    learns: bool
+    within: list[Any]
+    place: int
 
 
 class _Kind(NamedTuple):
@@ -240,7 +275,8 @@ class Recorder(torch_private.DispatchMode):
 
     def hold(self, storage: UntypedStorage) -> Value:
         """The present value of a storage, which keeps its bytes from now on. It is being saved."""
-        self._cut_if_resharded()
+        if self._weights:
+            self._cut_if_resharded()
         value = self._find(storage) or Value(None, storage.nbytes())
         if value.segment != self._segment:
             value.call = None
@@ -285,52 +321,46 @@ class Recorder(torch_private.DispatchMode):
     def _record(
         self, op: AtenOp, kind: _Kind, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, target: Value | None
     ) -> None:
-        results = result if isinstance(result, (tuple, list)) else (result,)
-        outputs = [
-            (index, storage)
-            for index, each in enumerate(results)
-            if type(each) is Tensor and is_bytes_alone(each) and each.device == self._device
-            if (storage := each.untyped_storage()).nbytes() >= self._smallest
-        ]
+        """It runs at every operation of a pass, so it is written for speed."""
+        outputs, size = [], 0
+        for index, each in enumerate(result if isinstance(result, (tuple, list)) else (result,)):
+            if type(each) is Tensor and each.layout is torch.strided and not each.is_nested:
+                nbytes = (storage := each.untyped_storage()).nbytes()
+                if nbytes >= self._smallest and each.device == self._device and is_bytes_alone(each):
+                    outputs.append((index, storage))
+                    size += nbytes
         if not outputs or (kwargs and any(isinstance(each, (Tensor, list)) for each in kwargs.values())):
             return
-        if kind.is_batch_norm and args[5]:
-            args = (*args[:3], None, None, *args[5:])  # the statistics advance once
-        given = [each for a in args for each in (a if type(a) is list else (a,)) if isinstance(each, Tensor)]
-        learns, given = any(each.requires_grad for each in given), list(map(torch_private.as_kernels_see, given))
-        if not all(is_bytes_alone(each) and (each.device == self._device or not each.dim()) for each in given):
+        if self._weights:
+            self._cut_if_resharded()
+        arguments = [*args[:3], None, None, *args[5:]] if kind.is_batch_norm and args[5] else list(args)
+        if (given := self._given(arguments)) is None or (target is not None and target.segment != self._segment):
             return
-        storages, size = [each.untyped_storage() for each in given], sum(each.nbytes() for _, each in outputs)
-        if target is None and any(storage is each for _, storage in outputs for each in storages):
-            return  # a view that its schema does not admit
-        if kind.is_heavy and not learns:
-            return  # a frozen part of the model saves nothing
-        self._cut_if_resharded()
-        if target is not None and target.segment != self._segment:
+        learns, newly_held, largest = False, 0, 0
+        for each in given:
+            if any(each.storage is storage for _, storage in outputs):
+                if target is None:
+                    return  # a view that its schema does not admit
+                each.value = target
+            value, nbytes = each.value, each.storage.nbytes()
+            learns, largest = learns or each.learns, max(largest, nbytes)
+            if not each.is_weight and (value is None or (value.data is None and value.segment != self._segment)):
+                newly_held += nbytes
+        if (kind.is_heavy and not learns) or newly_held > _MOST_HELD * size:  # a frozen part of a model saves nothing
             return
-        is_narrow = kind.is_heavy and size <= max(map(UntypedStorage.nbytes, storages))
-        used = max(self._saved_bytes / (1 if is_narrow else 1.5), self._made_bytes / _MOST_MADE)
+        used = max(self._saved_bytes / (1 if kind.is_heavy and size <= largest else 1.5), self._made_bytes / _MOST_MADE)
         if used > self._segment_share * max(self._room, self._least_room) and target is None:
             self._cut()
             return
-        values = [target if target and each is outputs[0][1] else self._find(each) for each in storages]
-        new = (
-            storage.nbytes()
-            for tensor, storage, value in zip(given, storages, values, strict=True)
-            if not is_weight(tensor) and (value is None or (value.data is None and value.segment != self._segment))
-        )
-        if sum(new) > _MOST_HELD * size:
-            return
         call = Call()
-        call.inputs = list(map(self._read, given, storages, values))
-        inputs = map(_Input, call.inputs, map(layout_of, given))
-        call.args = [_with_inputs(each, inputs) for each in args]
-        call.op, call.kwargs, call.number, call.is_in_place = op, kwargs, self.count, target is not None
+        call.op, call.args, call.kwargs, call.number, call.is_in_place = op, arguments, kwargs, self.count, bool(target)
         call.flags = torch_private.kernel_flags() if kind.is_heavy else None
-        call.may_round_otherwise = kind.is_convolution or any(
-            each.call.may_round_otherwise for each in call.inputs if each.call
-        )
-        call.outputs = []
+        call.inputs, call.outputs, call.may_round_otherwise = [], [], kind.is_convolution
+        for each in given:
+            value, tensor = self._read(each), each.tensor
+            each.within[each.place] = _Input(value, layout_of(tensor), tensor if type(tensor) is Parameter else None)
+            call.inputs.append(value)
+            call.may_round_otherwise |= value.call is not None and value.call.may_round_otherwise
         for index, storage in outputs:
             value = Value(None, storage.nbytes())
             value.call, value.index, value.segment = call, index, self._segment
@@ -339,18 +369,41 @@ class Recorder(torch_private.DispatchMode):
             self._tagged.append(weakref.ref(storage))
         self._made_bytes += size
 
-    def _read(self, tensor: Tensor, storage: UntypedStorage, value: Value | None) -> Value:
-        value = value or self._find(storage) or Value(None, storage.nbytes())
-        if value.segment != self._segment or not storage.resizable():  # NumPy has got it
+    def _given(self, arguments: list[Any]) -> list[_Given] | None:
+        """The tensors among them, whose lists are copied. None if one cannot be part of a recipe."""
+        found: list[_Given] = []
+        for place, argument in enumerate(arguments):
+            if isinstance(argument, Tensor):
+                places = [(arguments, place)]
+            elif type(argument) is list and argument and type(argument[0]) is not int:
+                within = arguments[place] = list(argument)
+                places = [(within, index) for index, each in enumerate(within) if isinstance(each, Tensor)]
+            else:
+                continue
+            for within, index in places:
+                tensor = torch_private.as_kernels_see(original := within[index])
+                if not is_bytes_alone(tensor) or (tensor.device != self._device and tensor.dim()):
+                    return None
+                storage = tensor.untyped_storage()
+                value = self._find(storage)
+                weighs = (value is None or value.call is None) and is_weight(tensor)
+                found.append(_Given(tensor, storage, value, weighs, original.requires_grad, within, index))
+        return found
+
+    def _read(self, given: _Given) -> Value:
+        storage, is_ours = given.storage, given.storage.resizable()  # or else NumPy or a file has it
+        value = given.value or self._find(storage) or Value(None, storage.nbytes())
+        if value.segment != self._segment or not is_ours:
             value.call = None
         if value.data is None and value.call is None:
-            if tensor.device != self._device or not (storage.resizable() or is_weight(tensor)):
-                value.data = storage.clone()  # whoever owns it may change it unseen
-            else:
+            if given.is_weight and given.tensor.device == self._device:
                 self._keep(value, storage)
-                if not is_weight(tensor):
-                    self._note_held(tensor, value)
-        if self._weights is not None and value.call is None and is_weight(tensor):
+            elif is_ours and given.tensor.device == self._device:
+                self._keep(value, storage)
+                self._note_held(given.tensor, value)
+            else:
+                value.data = storage.clone()  # whoever owns it may change it unseen
+        if self._weights is not None and given.is_weight:
             self._weights.append(value)
         value.readers += 1
         return value
@@ -371,13 +424,7 @@ class Recorder(torch_private.DispatchMode):
     def _cut_if_resharded(self) -> None:
         """Backward gathers a layer's weights for that layer alone. Gathering them again is no write to copy for."""
         storages = (each.data for each in self._weights or ())
-        if self._weights and (gone := [each for each in storages if each is not None and not each.nbytes()]):
+        if gone := [each for each in storages if each is not None and not each.nbytes()]:
             for storage in gone:
                 self._held.pop(torch_private.storage_address(storage), None)
             self._cut()
-
-
-def _with_inputs(argument: Any, inputs: Any) -> Any:
-    if isinstance(argument, Tensor):
-        return next(inputs)
-    return [_with_inputs(each, inputs) for each in argument] if type(argument) is list else argument

@@ -23,7 +23,6 @@ from cudnn_guard.memory import pinned, replay, verification
 from cudnn_guard.memory.replay import Value, view_of
 from cudnn_guard.memory.slowdown import Meter
 from cudnn_guard.memory.verification import Original, Trust
-from cudnn_guard.state import tensors
 
 _MOST_AHEAD = 3  # values that have come back before backward has asked for them
 
@@ -39,16 +38,16 @@ class KeptTensor:
     def __init__(self, tensor: Tensor, may_hold_it: bool = True) -> None:
         """An output that held itself would be a cycle through its node."""
         self.tensor = tensor if may_hold_it and tensor.grad_fn is None else tensor.detach()
-        self._saved_at = tensors.version(tensor)
+        self._saved_at = torch_private.version(tensor)
 
     def has_changed(self) -> bool:
-        return tensors.version(self.tensor) != self._saved_at
+        return torch_private.version(self.tensor) != self._saved_at
 
     def get(self) -> Tensor:
         if self.has_changed():  # autograd leaves this check to whoever has set the hooks
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation: it is "
-                f"at version {tensors.version(self.tensor)}; expected version {self._saved_at} instead."
+                f"at version {torch_private.version(self.tensor)}; expected version {self._saved_at} instead."
             )
         return self.tensor
 
@@ -67,7 +66,7 @@ class SavedTensor:
         if views := self._storage.views:
             self._storage.owner.prefetch()
             return views[self._index].get()  # type: ignore[no-any-return]
-        return view_of(self._value.get(), self._layout)
+        return self._value.view(self._layout)
 
 
 class SavedStorage:
@@ -128,10 +127,10 @@ class SavedTensors:
         return value.call is not None and bool(value.saved.views) and value.call.op not in self._trust.failed
 
     def drop(self, value: Value) -> None:
-        saved, call, data = value.saved, value.call, value.data
-        assert call is not None and data is not None
+        saved, call = value.saved, value.call
+        assert call is not None
         dtype = saved.views[0].tensor.dtype
-        sums = verification.sums_of(data, dtype)
+        sums = verification.sums_of(saved.views[0].tensor)
         saved.original = Original(call.op, saved.place, dtype, call.may_round_otherwise, sums)
         if self._trust.needs_a_copy(saved.place):
             with self.meter.setting_up():
@@ -223,7 +222,7 @@ class SavedTensors:
         if (saved := value.saved) is None or (old := saved.original) is None or value.data is None:
             return
         if saved.host is None:
-            self._unchecked.append((old, verification.sums_of(value.data, old.dtype)))
+            self._unchecked.append((old, verification.sums_of(_as(value, old.dtype))))
             if not torch_private.in_backward():
                 self._check()
             elif len(self._unchecked) == 1:
@@ -234,7 +233,7 @@ class SavedTensors:
         if is_equal or (
             old.may_round_otherwise
             and self._stream
-            and not verification.differing([(old, verification.sums_of(value.data, old.dtype))])
+            and not verification.differing([(old, verification.sums_of(_as(value, old.dtype)))])
         ):
             self._trust.passed[old.place] += 1
         else:
@@ -319,6 +318,11 @@ class SavedTensors:
             with torch_private.unobserved():
                 _bytes_of(value.data).record_stream(self._stream)
         value.saved.views, value.data = [], None
+
+
+def _as(value: Value, dtype: torch.dtype) -> Tensor:
+    assert value.data is not None and value.replayed is not None
+    return value.replayed[0] if value.replayed[0].dtype == dtype else view_of(value.data, (dtype, 0, (1,), (1,)))
 
 
 def _bytes_of(data: UntypedStorage) -> Tensor:

@@ -50,14 +50,16 @@ class Original:
     sums: Tensor
 
 
-def sums_of(data: UntypedStorage, dtype: torch.dtype) -> Tensor:
-    """Those of equal parts of a storage."""
-    if not dtype.is_floating_point or dtype.itemsize < 2:
-        dtype = torch.uint8 if data.nbytes() % 4 else torch.int32
-    count = data.nbytes() // dtype.itemsize
-    rows = math.gcd(count, _SUMS)
+def sums_of(tensor: Tensor) -> Tensor:
+    """Those of equal parts of its whole storage."""
+    storage, dtype = tensor.untyped_storage(), tensor.dtype
     with torch_private.unobserved():
-        table = view_of(data, (dtype, 0, (rows, count // rows), (count // rows, 1)))
+        if not dtype.is_floating_point or dtype.itemsize < 2:
+            dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
+            tensor = view_of(storage, (dtype, 0, (1,), (1,)))
+        count = storage.nbytes() // dtype.itemsize
+        rows = math.gcd(count, _SUMS)
+        table = tensor.as_strided((rows, count // rows), (count // rows, 1), 0)
         return table.sum(1, dtype=torch.float32 if dtype.itemsize == 2 else dtype)
 
 

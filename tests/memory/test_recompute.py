@@ -49,7 +49,7 @@ class Counted(Residual):
 def replayed(monkeypatch):
     """The operations that have run again."""
     found, run = [], replay.Call.run
-    monkeypatch.setattr(replay.Call, "run", lambda call: (found.append(call.op), run(call))[1])
+    monkeypatch.setattr(replay.Call, "run", lambda call, flags: (found.append(call.op), run(call, flags))[1])
     return found
 
 

@@ -125,7 +125,7 @@ def gradients(seed, context):
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
 def test_random_graphs(seeds, room, monkeypatch):
     runs, run, compared = [], replay.Call.run, 0
-    monkeypatch.setattr(replay.Call, "run", lambda call: (runs.append(1), run(call))[1])
+    monkeypatch.setattr(replay.Call, "run", lambda call, flags: (runs.append(1), run(call, flags))[1])
     for seed in seeds:
         expected, budget = gradients(seed, contextlib.nullcontext()), settled()
         found = gradients(seed, dropping_everything(budget, room, limit=0))  # so no copy can stand in
@@ -143,7 +143,7 @@ def write_unseen(tensor):
 
 
 def through_numpy(tensor):
-    tensor.detach().numpy()[...] *= -1
+    tensor.detach().numpy()[...] += 1
 
 
 def chain(write, place, context):
