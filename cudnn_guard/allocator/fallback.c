@@ -493,8 +493,10 @@ static int read_headers(struct dl_phdr_info *info, size_t size, void *data) {
   (void)size;
   if (info->dlpi_addr != library->base) return 0;
   for (const ElfW(Phdr) *header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; header++)
-    if (header->p_type == PT_GNU_RELRO)
-      library->read_only = library->base + header->p_vaddr, library->read_only_end = library->read_only + header->p_memsz;
+    if (header->p_type == PT_GNU_RELRO) {
+      library->read_only = library->base + header->p_vaddr;
+      library->read_only_end = library->read_only + header->p_memsz;
+    }
   return 1;
 }
 
@@ -558,7 +560,7 @@ EXPORT const char *attach(const char *path) {
   Library library = {.base = map->l_addr, .dynamic = map->l_ld};
   dl_iterate_phdr(read_headers, &library);
   for (int i = 0; i < CALLS; i++) {
-    // Whatever the slot holds is called in turn, be it another tool's hook. One that is not bound yet leads back inside.
+    // Whatever the slot holds is called in turn, be it another tool's hook. One that is unbound leads back inside.
     Dl_info found;
     slots[i] = slot_of(&library, calls[i].name);
     bool is_bound = slots[i] && !(dladdr(*slots[i], &found) && (uintptr_t)found.dli_fbase == library.base);

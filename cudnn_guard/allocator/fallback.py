@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -204,14 +205,18 @@ def _set_mode(mode: Mode) -> None:
         library.c.set_mode(mode)
 
 
+def _for_c(limit: Limit) -> int:
+    return HALF_OF_FREE if limit is None else min(limit, 2**62)
+
+
 def _publish(to: Library, before: dict[int, Limit]) -> None:
     is_broken = to.state.pages_missed and why_missing()
     if before or _thread_limits:
         for thread in before.keys() - _thread_limits.keys():
             to.c.set_thread_limit(thread, NO_OWN_LIMIT)
         for thread, limit in _thread_limits.items():
-            to.c.set_thread_limit(thread, HALF_OF_FREE if limit is None else limit)
-    to.state.limit = HALF_OF_FREE if _limit is None else _limit
+            to.c.set_thread_limit(thread, _for_c(limit))
+    to.state.limit = _for_c(_limit)
     if _caps is not None:
         _caps.take_over(_is_on() and not is_broken)
 
@@ -243,3 +248,7 @@ def _note_segment(to: Library, segment: dict[str, int]) -> None:
 
 
 _host_stream: Callable[[torch.device], torch.cuda.Stream] = cache(torch.cuda.Stream)
+
+
+if hasattr(os, "register_at_fork"):  # the child must not inherit the lock from a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

@@ -180,6 +180,8 @@ def _report_first_use(scope: Scope, owners: list[object]) -> None:
         found = budget.plan() if budget.plan else None
         if isinstance(found, MemoryPlan) and found.recomputes and budget.way.amounts.recompute:
             report.first_use(found, scope)
+        if budget.way.amounts.offload and not budget.is_spent:
+            overflow.remind(scope)
 
 
 def _begin_without_a_model(scope: Scope) -> None:

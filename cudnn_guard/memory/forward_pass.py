@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 import weakref
 from collections.abc import Iterator
@@ -86,7 +87,7 @@ class ForwardPass(SavedTensors):
         self._hooks, self._has_hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, unpack), True
         self._hooks.__enter__()
 
-    def end(self) -> None:
+    def end(self, settles: bool = True) -> None:
         global _open_count
         if opened.current is not self:
             return
@@ -96,7 +97,8 @@ class ForwardPass(SavedTensors):
             while self._modes:
                 self._modes.pop().remove()
             self._stop_recording()
-            self.settle()
+            if settles:
+                self.settle()
         finally:
             self._stack.close()
             with _lock:
@@ -293,3 +295,14 @@ def before_update(optimizer: Optimizer) -> None:
 def _remove_open_hooks() -> None:
     if opened.current is not None:
         opened.current._remove_hooks()
+
+
+def _in_forked_child() -> None:
+    """It cannot use CUDA, and may be a data loader's worker."""
+    _lock.release()
+    if opened.current is not None:
+        opened.current.end(settles=False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_in_forked_child)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Iterator
 
@@ -80,3 +81,7 @@ def _limiting(pairs: list[tuple[int, Limit]]) -> Iterator[None]:
 
 def _size(limit: Limit) -> float:
     return math.inf if limit is None else limit
+
+
+if hasattr(os, "register_at_fork"):  # the child must not inherit the lock from a thread that it does not have
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

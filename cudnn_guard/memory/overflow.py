@@ -93,11 +93,17 @@ def note(nbytes: int, thread: int | None = None) -> bool:
 
 
 def tell(current: Scope, model: Module | None = None, training: bool | None = None) -> None:
-    """Report this thread's overflow. A guard also hears of an earlier one, for as long as that holds host memory."""
+    """Report this thread's overflow, if there has been one."""
     _collect()
     _make_room()
     _report(threading.get_ident(), current, model, training)
-    if _latest is not None and fallback.on_host() and current.settings.host_limit != 0:
+    if fallback.on_host():
+        remind(current)
+
+
+def remind(current: Scope) -> None:
+    """Let a guard hear of an earlier overflow, since it works with what that has left in host memory."""
+    if _latest is not None and current.settings.host_limit != 0:
         own = list((_told.get(current.site) or {}).values())
         report.repeat(own[-1] if own else _latest, current, even_if_exact=True)
 
@@ -166,22 +172,25 @@ def _report_idle_threads() -> None:
 
 
 def _report(thread: int, current: Scope, model: Module | None, training: bool | None) -> None:
-    """Once for each guard and each model, or place outside any."""
+    """A guard hears once of each model and of each place."""
     global _latest
     overflow = pending.get(thread)
     if overflow is None or overflow.is_reported:
         return
     overflow.is_reported, site = True, overflow.site or call_site.current()
     told = _told.setdefault(current.site, dict)
-    earlier = told.get(key := site if model is None else id(model))
-    if earlier and all(any(each is earlier.incident for each in heard) for heard in current.incident_lists):
-        return
+    keys = (site,) if model is None else (id(model), site)
+    for earlier in filter(None, map(told.get, keys)):
+        if all(any(each is earlier.incident for each in heard) for heard in current.incident_lists):
+            told[keys[0]] = earlier
+            return
     place = f" at {site.path}:{site.line}" if site else ""
     amount = f"{describe_size(overflow.nbytes)} in" if training is not None else "what does not fit in"
     plan = _WentOn(
         action=f"The GPU was full{place}, so the program went on with {amount} host memory, which is slower."
     )
-    _latest = put_bounded(told, key, plan)
+    for key in keys:
+        _latest = put_bounded(told, key, plan)
     with call_site.at(site):
         report.report(_fault(overflow, current, model, training), plan)
 

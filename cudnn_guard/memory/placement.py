@@ -1,19 +1,22 @@
 """Moving cold tensors to host memory where a GPU has no room left to work in.
 
 Their storages stay the objects that they are. A tensor moves only if nothing is seen that may hold its address: no CUDA
-graph, no other process, no view that an extension may have been given, no other running thread, and none of the
-functions that this thread is in the middle of.
+graph, no other process, no view that an extension may have been given, no number that points into it, no other running
+thread, and none of the functions that this thread is in the middle of.
 """
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import sys
 import threading
 import time
 import traceback
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -30,6 +33,7 @@ _ROUNDS = 6
 _WORTH_MOVING = 2**20  # bytes
 _MAX_NODES = 50_000
 _FRAMES_IN_USE = 3
+_LEAST_ADDRESS = 2**24
 
 _next_search = 0.0  # one that has found too little is not soon repeated
 
@@ -79,7 +83,8 @@ def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool, p
 def movable(device: torch.device, saved: bool = True, lasting: bool = True) -> list[UntypedStorage]:
     """The coldest first: the tensors that were saved earliest, then the optimizers' state, weights and gradients."""
     found: dict[type, list[Tensor]] = {Tensor: [], Optimizer: [], Parameter: []}
-    for each in gc.get_objects():
+    objects = gc.get_objects()
+    for each in objects:
         kind = type(each)
         if kind is Tensor or kind is Parameter:
             found[kind].append(each)
@@ -94,12 +99,15 @@ def movable(device: torch.device, saved: bool = True, lasting: bool = True) -> l
     grads = [weight.grad for weight in found[Parameter] if weight.is_leaf and weight.grad is not None]
     plain = filter(tensors.is_plain, (*found[Optimizer], *found[Parameter], *grads) if lasting else ())
     alone = (each for each in plain if torch_private.tensors_on(each.untyped_storage()) == 1)
-    barred = torch_private.shared_storages() | tensors.storages(_tensors_in_use())
+    variables = _variables_in_use()
+    barred = torch_private.shared_storages() | tensors.storages(_tensors_among(variables))
+    addresses = _addresses_among([*objects, variables]) if lasting else []
     storages = {
         key: storage
         for tensor in (*activations, *alone)
         if tensor.device == device and tensors.is_plain(tensor) and (storage := tensor.untyped_storage()).resizable()
         if (key := torch_private.storage_address(storage)) not in barred and storage.nbytes()
+        if bisect_left(addresses, start := storage.data_ptr()) == bisect_left(addresses, start + storage.nbytes())
     }
     return list(storages.values())
 
@@ -113,15 +121,29 @@ def _is_activation(tensor: Tensor) -> bool:
     return is_computed or (base is None and torch_private.tensors_on(tensor.untyped_storage()) == 1)
 
 
-def _tensors_in_use() -> Iterator[Tensor]:
+def _variables_in_use() -> list[object]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = (frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("cudnn_guard"))
-    for frame in islice(callers, _FRAMES_IN_USE):
-        for value in list(frame.f_locals.values()):
-            if issubclass(type(value), Module):
-                yield from (each for each in torch_private.own_parameters(value).values() if each is not None)
-            elif issubclass(type(value), Tensor):
-                yield value
+    return [value for frame in islice(callers, _FRAMES_IN_USE) for value in list(frame.f_locals.values())]
+
+
+def _tensors_among(variables: list[Any]) -> Iterator[Tensor]:
+    for value in variables:
+        if issubclass(type(value), Module) and "training" in vars(value):  # or it is yet to be set up
+            yield from (each for each in torch_private.own_parameters(value).values() if each is not None)
+        elif issubclass(type(value), Tensor):
+            yield value
+
+
+def _addresses_among(objects: list[object]) -> list[int]:
+    """The large numbers that they hold, in order. The collector does not list a container of plain values itself."""
+    found: list[int] = []
+    while objects:
+        held = gc.get_referents(*objects)
+        found += [each for each in held if type(each) is int and each > _LEAST_ADDRESS]
+        found += [each.value or 0 for each in held if type(each) is ctypes.c_void_p]
+        objects = [each for each in held if type(each) in (dict, tuple) and not gc.is_tracked(each)]
+    return sorted(found)
 
 
 def _others_wait() -> bool:

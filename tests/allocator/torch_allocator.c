@@ -49,7 +49,8 @@ static uintptr_t try_pages(long size) {
 
 // Only those that this thread has got last.
 void free_pages(uintptr_t at, long size) {
-  for (int i = 0; i < size / PAGE; i++) assert(!table()->unmap(at + (long)i * PAGE, PAGE) && !table()->release(handles[i]));
+  for (int i = 0; i < size / PAGE; i++)
+    assert(!table()->unmap(at + (long)i * PAGE, PAGE) && !table()->release(handles[i]));
 }
 
 static uintptr_t allocate(uintptr_t (*attempt)(long), long size) {

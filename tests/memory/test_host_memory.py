@@ -1,7 +1,5 @@
 """Saved tensors in host memory."""
 
-import gc
-
 import pytest
 import torch
 from torch import nn
@@ -45,14 +43,12 @@ def test_it_serves_a_model_that_saves_views(form):
     assert survive(NoModules, form, **ONLY)[0] == ["host_memory"]
 
 
-def test_only_what_is_needed_is_taken_and_it_goes_with_the_graph():
+def test_only_what_is_needed_is_taken_and_it_goes_with_the_graph(nothing_pinned):
     def forward(model, x):
         output = model(x)
         held.append(fallback.pinned())
         return output
 
-    gc.collect()
-    pinned.drop_spare()
     held = []
     _, fault, _ = survive(NoModules, "block", 0.8, forward=forward, **ONLY)
     assert 0 < held[-1] < fault.peak_bytes / 2

@@ -1,6 +1,8 @@
 """A full GPU raises nothing. `inject` stands for the GPU, and obeys the fallback's limits."""
 
 import contextlib
+import gc
+import os
 import sys
 import threading
 import types
@@ -16,6 +18,7 @@ from cudnn_guard.memory import fragmentation, placement
 from cudnn_guard.testing import inject
 from tests.memory.jobs import FORMS, stack, survive
 
+pytestmark = pytest.mark.usefixtures("nothing_pinned")
 SIZE = 10_000
 
 
@@ -85,6 +88,27 @@ def test_the_call_that_overflows_runs_once(form):
         return model
 
     assert survive(build, form, 0.1, steps=1)[0] == ["host_memory"] and len(calls) == 2  # with the clean run's
+
+
+def test_a_new_guard_hears_that_saved_tensors_wait_on_the_host():
+    model, x = stack()(), torch.randn(1, 8, 48, 48)
+    with inject("out_of_memory", max_bytes=2**21) as fault:
+        for _ in range(8):
+            model.zero_grad()
+            with safe_cudnn(remedies=["host_memory"]) as guard:
+                before = fault.fired
+                model(x).sum().backward()
+    assert fault.fired == before and [each.remedy for each in guard.incidents] == ["host_memory"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_worker_is_in_no_pass():
+    model, x = stack()(), torch.randn(1, 8, 48, 48)
+    with inject("out_of_memory", max_bytes=2**21), safe_cudnn():
+        output = [model(x) for _ in range(2)]
+        if not (child := os.fork()):
+            os._exit(len(torch_private.active_modes()) != 1 or torch_private.saves_are_hooked())
+        assert os.waitpid(child, 0)[1] == 0 and output
 
 
 def test_without_a_guard_torch_behaves_as_ever():
@@ -165,10 +189,12 @@ def test_only_cold_tensors_that_nothing_else_can_reach_may_move():
 
     job = build()
     job.view = job.model[2].weight.detach()
+    job.pointers = {"bias": (job.model[4].bias.data_ptr() + 4,)}
+    gc.collect()
     found, address = movable(job.model[3].weight), torch_private.storage_id
     state, weight = job.optimizer.state[job.model[4].weight]["momentum_buffer"].untyped_storage(), job.model[4].weight
     assert found.index(torch_private.storage_address(state)) < found.index(address(weight))
-    assert address(job.view) not in found and address(job.model[3].weight) not in found
+    assert not {address(job.view), address(job.model[3].weight), address(job.model[4].bias)} & set(found)
     if torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
         assert found.index(address(job.loss.grad_fn.next_functions[0][0]._saved_result)) < found.index(address(weight))
 
