@@ -17,6 +17,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <time.h>
 #include <unistd.h>
 
 #define EXPORT __attribute__((visibility("default")))
@@ -30,10 +31,11 @@ enum mode { USUAL, GPU_ONLY, WORKSPACES_TOO, HOST_ONLY };
 EXPORT struct state {
   _Atomic int64_t limit;         // of host memory, for a thread without one of its own
   _Atomic int64_t ranks;         // that share the host
-  _Atomic int64_t reserve;       // the GPU memory that is left to kernels and libraries once host memory is in use
+  _Atomic int64_t reserve;       // the GPU memory that is left to kernels and libraries
   _Atomic int64_t buffers;       // pinned by Python, under the same limit
   _Atomic int64_t pinned;        // by this file, spare or not
-  _Atomic int64_t cramped;       // a bit for each GPU that had less than the reserve free when it overflowed
+  _Atomic int64_t short_gpus;    // a bit for each that has overflowed, and keeps the reserve until Python clears this
+  _Atomic int64_t cramped;       // a bit for each that had less than the reserve free when it overflowed
   _Atomic int64_t pages_missed;  // the calls of expandable segments could not be found
   _Atomic int64_t cap[DEVICES], on_device[DEVICES], on_host[DEVICES];
 } state;
@@ -112,8 +114,8 @@ static int gauge_count;
 
 static __thread struct {
   enum mode mode;
-  enum { FIRST_ATTEMPT, REFUSED, SECOND_ATTEMPT } stage;
-  int64_t limit;              // during a second attempt
+  enum { FIRST_ATTEMPT, HASTY_ATTEMPT, REFUSED, SECOND_ATTEMPT } stage;
+  int64_t limit;              // during a hasty or a second attempt
   int device;                 // of the pages below
   int64_t created, promised;  // the bytes of device pages and of host pages that are yet to be mapped
 } self;
@@ -154,7 +156,7 @@ static int64_t thread_limit(void) {
   Entry *own = find(&limits, thread, 1);
   int64_t limit = own ? own->size : state.limit;
   pthread_mutex_unlock(&lock);
-  return self.mode == GPU_ONLY ? 0 : limit;
+  return limit;
 }
 
 // A convolution is many times slower with its workspace in host memory. Refused, torch picks a leaner engine.
@@ -202,6 +204,7 @@ static void *run_on_new_thread(void *unused) {
 }
 
 static void note_overflow(int device, int64_t size) {
+  state.short_gpus |= (uint64_t)1 << device;
   if (self.mode == HOST_ONLY) return;
   if (!leaves_the_reserve(0)) state.cramped |= (uint64_t)1 << device;
   uintptr_t thread = is_autograd_thread() ? AUTOGRAD_THREADS : (uintptr_t)pthread_self();
@@ -284,27 +287,45 @@ static void take_back(Entry entry) {
 
 enum source { NOWHERE, GPU, GPU_THEN_HOST, HOST, HOST_THEN_GPU };
 
+static _Atomic int64_t emptied_in_vain[DEVICES];  // when torch's cache last was, in milliseconds
+
+static int64_t milliseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+static int64_t limit_for(int device, int64_t size) {
+  bool stays = self.mode == GPU_ONLY || (self.mode == USUAL && size > 2 * MIB && is_for_a_workspace());
+  return stays || is_integrated(device) ? 0 : thread_limit();
+}
+
 static enum source choose(int device, int64_t size) {
-  if (self.stage == REFUSED || self.mode == HOST_ONLY) {
-    bool stays = self.mode == USUAL && size > 2 * MIB && is_for_a_workspace();
-    self.stage = SECOND_ATTEMPT, self.limit = stays || is_integrated(device) ? 0 : thread_limit();
-  }
-  bool is_last = self.stage == SECOND_ATTEMPT, has_host = is_last && self.limit;
+  // Emptying the cache waits for the GPU. While tensor after tensor overflows, once in a while is enough.
+  bool is_hasty = state.on_host[device] && size <= 64 * MIB && milliseconds() < emptied_in_vain[device] + 500;
+  bool is_second = self.stage == REFUSED || self.mode == HOST_ONLY;
+  if (is_second || (self.stage == FIRST_ATTEMPT && is_hasty))
+    self.stage = is_second ? SECOND_ATTEMPT : HASTY_ATTEMPT, self.limit = limit_for(device, size);
+  bool has_host = self.stage != FIRST_ATTEMPT && self.limit;
   bool is_capped = state.cap[device] && state.on_device[device] + self.created + size > state.cap[device];
   if (is_capped || self.mode == HOST_ONLY) return has_host ? HOST : NOWHERE;
-  if (state.on_host[device] && (is_last ? has_host : thread_limit()) && !leaves_the_reserve(size))
-    return is_last ? HOST_THEN_GPU : NOWHERE;
+  if ((state.short_gpus >> device & 1) && thread_limit() && !leaves_the_reserve(size))
+    return !has_host ? NOWHERE : self.stage == SECOND_ATTEMPT ? HOST_THEN_GPU : HOST;
   return has_host ? GPU_THEN_HOST : GPU;
 }
 
+static void note_served(int device) {
+  if (self.stage == SECOND_ATTEMPT && self.mode != HOST_ONLY) emptied_in_vain[device] = milliseconds();
+}
+
 static int refuse(void) {
-  self.stage = self.stage == FIRST_ATTEMPT && thread_limit() ? REFUSED : FIRST_ATTEMPT;
+  self.stage = self.stage != SECOND_ATTEMPT && self.mode != GPU_ONLY && thread_limit() ? REFUSED : FIRST_ATTEMPT;
   return OUT_OF_MEMORY;
 }
 
 // torch calls this as each attempt begins. An attempt of an expandable segment asks for many pages.
 static int on_last_error(void) {
-  if (self.stage == SECOND_ATTEMPT) self.stage = FIRST_ATTEMPT;
+  if (self.stage != REFUSED) self.stage = FIRST_ATTEMPT;
   return cuda.last_error();
 }
 
@@ -339,6 +360,7 @@ static int segment_on_host(void **at, int64_t size, int device) {
   cuda.last_error();  // of the refusal, which the next launch would take for its own
   if (!hand_out(entry, device, size)) return unpin(entry), OUT_OF_MEMORY;
   *at = (void *)entry.key;
+  note_served(device);
   return 0;
 }
 
@@ -400,6 +422,7 @@ static int page_on_host(uint64_t *page, int64_t size, int device) {
     state.pinned -= self.promised + size;
   }
   self.promised += size, *page = stand_in;
+  note_served(device);
   return 0;
 }
 
@@ -530,7 +553,7 @@ static void after_fork(void) { pthread_mutex_unlock(&lock); }
 static void in_forked_child(void) {  // which has none of the pinned memory, and cannot use CUDA
   on_device.count = on_host.count = spare.count = overflows.count = 0;
   for (int i = 0; i < DEVICES; i++) state.on_host[i] = 0;
-  state.pinned = state.cramped = 0;
+  state.pinned = state.short_gpus = state.cramped = 0;
   after_fork();
 }
 

@@ -6,8 +6,7 @@ import contextlib
 import enum
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -20,6 +19,7 @@ from cudnn_guard.environment import host_memory
 
 Limit = int | None  # bytes of host memory, as in `host_memory=`
 RESERVE = 384 * 2**20  # of a GPU, for kernels and library handles
+_PER_THREAD_STREAM = 2  # CUDA's handle; torch's pool of streams would need room on the GPU
 _PAGES = {"small": 2 * 2**20, "large": 20 * 2**20}  # of expandable segments
 
 
@@ -151,6 +151,12 @@ def drop_spare() -> None:
         library.c.drop_spare()
 
 
+def end_the_reserve() -> None:
+    """The whole GPU is torch's again."""
+    if library is not None:
+        library.state.short_gpus = 0
+
+
 def overflows() -> Iterator[tuple[int, int]]:
     """The thread and the bytes of each overflow since the last call."""
     with contextlib.suppress(IndexError):
@@ -174,7 +180,11 @@ def move_to_host(storages: Sequence[UntypedStorage]) -> None:
     users = torch.cuda.current_stream(device)
     torch.cuda.synchronize(device)
     # On a stream of its own, no block from torch's cache is handed out, and none of these to another tensor later.
-    with torch.cuda.stream(_host_stream(device)), using(Mode.HOST_ONLY), torch_private.unobserved():
+    with (
+        torch.cuda.stream(torch.cuda.ExternalStream(_PER_THREAD_STREAM, device)),
+        using(Mode.HOST_ONLY),
+        torch_private.unobserved(),
+    ):
         with contextlib.suppress(torch.cuda.OutOfMemoryError):
             for storage in storages:
                 storage.resize_(storage.nbytes())
@@ -245,9 +255,6 @@ def _note_segment(to: Library, segment: dict[str, int]) -> None:
     step = _PAGES[str(segment["segment_type"])] if segment.get("is_expandable") else size
     for offset in range(0, size if segment["device"] < DEVICES else 0, step):
         to.c.note_segment(start + offset, min(step, size - offset), segment["device"])
-
-
-_host_stream: Callable[[torch.device], torch.cuda.Stream] = cache(torch.cuda.Stream)
 
 
 if hasattr(os, "register_at_fork"):  # the child must not inherit the lock from a thread that it does not have

@@ -42,7 +42,8 @@ class State(ctypes.Structure):
     """`struct state`, which the C file explains."""
 
     _fields_ = (
-        *((name, c_int64) for name in ("limit", "ranks", "reserve", "buffers", "pinned", "cramped", "pages_missed")),
+        *((name, c_int64) for name in ("limit", "ranks", "reserve", "buffers", "pinned")),
+        *((name, c_int64) for name in ("short_gpus", "cramped", "pages_missed")),
         *((name, c_int64 * DEVICES) for name in ("cap", "on_device", "on_host")),
     )
 

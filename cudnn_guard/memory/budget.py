@@ -70,7 +70,6 @@ class Budget:
     told_at: float | None = None  # when the user last heard how slow it is
     _rival: Way | None = None
     _calm: int = 0
-    _short_passes: int = 0
     _latest_size: int = 0
     _large_at: float = 0.0
     _retries: int | None = None
@@ -80,11 +79,6 @@ class Budget:
     def needs_mode(self) -> bool:
         """Only the dispatch mode runs chunks and copies operands, and sees how long what has overflowed takes."""
         return self.watched or bool(self.chunked) or self.reads_the_host or (self.overflows and not self.is_settled)
-
-    @property
-    def is_eager(self) -> bool:
-        """Whether an overflow still asks saved tensors to give way. Where it cannot be avoided, that has no end."""
-        return self._short_passes < _CALM_PASSES
 
     def begin(self, size: int, device: torch.device | None, measures: bool) -> Amounts:
         """What the next pass does ahead."""
@@ -104,7 +98,7 @@ class Budget:
         return Amounts(amounts.recompute - max(0, less - amounts.offload), amounts.offload - less)
 
     def watch(self, from_scratch: bool = False) -> None:
-        self._calm, self._latest_size, self._short_passes, self.is_spent, self.watched = 0, 0, 0, False, True
+        self._calm, self._latest_size, self.is_spent, self.watched = 0, 0, False, True
         if from_scratch:
             self.way, self.chunked, self._rival, self._margins = Way(), set(), None, 0
             self.ran_short = self.is_settled = False
@@ -134,7 +128,7 @@ class Budget:
 
     def _look_back(self, device: torch.device | None) -> None:
         if self.ran_short:
-            self._calm, self._retries, self._short_passes = 0, None, self._short_passes + 1
+            self._calm, self._retries = 0, None
             self._add_margin()
         elif self.watched and self._latest_size:
             self._calm, self._retries = self._calm + 1, None

@@ -64,7 +64,7 @@ def after_leaving(scope: Scope) -> None:
 def before_model(scope: Scope) -> None:
     forward_pass.end_open()
     if fragmentation.holders:
-        unseen(_DOING, fragmentation.allow_if_unneeded)
+        unseen(_DOING, reclaim.after_ended_plans)
     if _is_short() and not scope.dry_run:
         unseen(_DOING, _between_passes, scope)
 

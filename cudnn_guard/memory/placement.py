@@ -35,7 +35,7 @@ _MAX_NODES = 50_000
 _FRAMES_IN_USE = 3
 _LEAST_ADDRESS = 2**24
 
-_next_search = 0.0  # one that has found too little is not soon repeated
+_next_search: dict[tuple[bool, bool], float] = {}  # one that has found too little is not soon repeated
 
 
 def make_room_for_kernels(device: torch.device) -> bool:
@@ -54,8 +54,7 @@ def make_room(device: torch.device, size: int, lasting: bool) -> bool:
 
 def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool, partly: bool) -> bool:
     """A segment is freed only when all its tensors have left, so this may take a few rounds."""
-    global _next_search
-    if health.is_capturing() or not (partly or time.monotonic() > _next_search):
+    if health.is_capturing() or time.monotonic() < _next_search.get((lasting, partly), 0.0):
         return False
     torch.cuda.empty_cache()
     if (need := missing()) <= 0:
@@ -65,7 +64,7 @@ def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool, p
     cold = [each for each in found if each.nbytes() >= _WORTH_MOVING and not fallback.holds(each)]
     cold.sort(key=lambda storage: storage.nbytes() > 2 * max(need, fallback.RESERVE))
     if not partly and sum(map(UntypedStorage.nbytes, cold)) < need / 2:
-        cold, _next_search = [], time.monotonic() + 20 * (time.monotonic() - start)
+        cold = []
     for _ in range(_ROUNDS):
         batch = []
         while cold and need > 0:
@@ -77,6 +76,8 @@ def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool, p
         moved += sum(each.nbytes() for each in batch if fallback.holds(each))
         torch.cuda.empty_cache()
         need = missing()
+    if missing() > 0:
+        _next_search[lasting, partly] = time.monotonic() + 10 * (time.monotonic() - start)
     return moved > 0
 
 

@@ -147,12 +147,12 @@ class MemoryPlan(Plan[Target]):
             budget.plan, budget.room = weakref.ref(self), device_memory.room_on(target.gpu())
         fragmentation.avoid(self, target.gpu())
         limit = 0 if limits.is_searching() or fallback.why_pointless(device) else scope.settings.host_limit
-        if budget.ran_short and fallback.on_host():  # this pass needs less than the last one
-            reclaim.hurry()
-            reclaim.look()
+        may_fit = budget.ran_short or not budget.overflows
         if budget.has_used_the_reserve and (gpu := target.gpu()):
             reserve.of(gpu).fill()  # now, while there is room
         ahead = budget.begin(size, target.gpu(), measures=limit != 0)
+        if saves and may_fit and budget.watched and fallback.on_host():
+            reclaim.flush()
         can_watch = watch.is_possible(target)
         ahead = ahead if can_watch else Amounts(0, math.inf)
         if not saves or not (budget.watched or ahead.recompute > 0 or ahead.offload > 0 or budget.needs_mode):

@@ -23,7 +23,7 @@ _RECURRING = 10.0  # seconds; a guard that is entered again so soon finds its sp
 
 @dataclass
 class _State:
-    """Emptying torch's cache is slow, and so is filling it again. So the looks between two flushes double."""
+    """Emptying torch's cache is slow, and so is filling it again. So the looks between two flushes grow."""
 
     wait: int = 1
     looks: int = 0  # since the last flush
@@ -77,13 +77,28 @@ def look(may_move: bool = False) -> None:
                     placement.make_room(device, _room_wanted(device), lasting=True)
             _plug_holes()
             rooms = {device: device_memory.room_on(device) or 0 for device in devices}
-            state.room, state.wait = rooms, min(2 * state.wait, _LONGEST_WAIT)
+            state.room, state.wait = rooms, min(4 * state.wait, _LONGEST_WAIT)
         reserve.release_unused()
         if state.calm_looks >= _CALM_LOOKS:
             _drop_spare()
+            if not (devices or fragmentation.holders):
+                fallback.end_the_reserve()
             state.wait, state.wanted = (state.wait, state.wanted) if devices else (1, {})
     finally:
         _lock.release()
+
+
+def after_ended_plans() -> None:
+    fragmentation.allow_if_unneeded()
+    if not (fragmentation.holders or fallback.pinned()):
+        fallback.end_the_reserve()
+
+
+def flush() -> None:
+    """At once, for a pass that is to learn what fits."""
+    with _lock:
+        _empty_cache()
+        _plug_holes()
 
 
 def after_the_last_guard() -> None:
@@ -120,6 +135,7 @@ def _let_go_later() -> None:
 def _let_go() -> None:
     _drop_spare()
     fragmentation.allow()
+    fallback.end_the_reserve()
 
 
 def _drop_spare() -> None:

@@ -22,7 +22,7 @@ from cudnn_guard.allocator import fallback
 from cudnn_guard.memory import pinned, replay, verification
 from cudnn_guard.memory.replay import Value, view_of
 from cudnn_guard.memory.slowdown import Meter
-from cudnn_guard.memory.verification import Original, Trust
+from cudnn_guard.memory.verification import Original, Replay, Trust
 
 _MOST_AHEAD = 3  # values that have come back before backward has asked for them
 
@@ -110,10 +110,11 @@ class SavedTensors:
         self.total = self.dropped = self.offloaded = 0  # bytes
         self.lock = threading.RLock()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._side = _side_stream(device) if self._stream and limit != 0 else None  # now, while there is room
         self._first_node = torch_private.next_node_number()
         self._copied: deque[weakref.ref[Value]] = deque()  # in both places, the one that is needed last first
         self._away: list[weakref.ref[Value]] = []  # on the host only
-        self._unchecked: list[tuple[Original, Tensor]] = []
+        self._unchecked: list[Replay] = []
 
     def look_after(self, value: Value, place: float) -> None:
         value.saved = SavedStorage(self, place)
@@ -133,8 +134,7 @@ class SavedTensors:
         sums = verification.sums_of(saved.views[0].tensor)
         saved.original = Original(call.op, saved.place, dtype, call.may_round_otherwise, sums)
         if self._trust.needs_a_copy(saved.place):
-            with self.meter.setting_up():
-                self._copy_out(value)
+            self._copy_out(value)
         self._release(value)
         self.dropped += value.nbytes
 
@@ -215,38 +215,21 @@ class SavedTensors:
                 if saved.host is None:
                     raise RuntimeError(verification.DIFFERS) from None
                 value.call = None
+            finally:
+                torch_private.after_backward(self._check) if torch_private.in_backward() else self._check()
         value.data = torch.empty(value.nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
         self._copy(value, outwards=False)
 
     def _verify(self, value: Value) -> None:
         if (saved := value.saved) is None or (old := saved.original) is None or value.data is None:
             return
-        if saved.host is None:
-            self._unchecked.append((old, verification.sums_of(_as(value, old.dtype))))
-            if not torch_private.in_backward():
-                self._check()
-            elif len(self._unchecked) == 1:
-                torch_private.after_backward(self._check)
-            return
-        with self.meter.setting_up():
-            is_equal = verification.has_bytes(value.data, saved.host)
-        if is_equal or (
-            old.may_round_otherwise
-            and self._stream
-            and not verification.differing([(old, verification.sums_of(_as(value, old.dtype)))])
-        ):
-            self._trust.passed[old.place] += 1
-        else:
-            self._trust.failed.add(old.kind)
-        if not is_equal:
-            self._copy(value, outwards=False)
-            self._wait(value)
+        sums = verification.sums_of(_as(value, old.dtype))
+        differed = None if saved.host is None else verification.restore(value.data, saved.host)
+        self._unchecked.append(Replay(old, sums, differed))
 
     def _check(self) -> None:
-        pairs, self._unchecked = self._unchecked, []
-        if pairs and (wrong := verification.differing(pairs)):
-            self._trust.failed.update(each.kind for each in wrong)
-            self._trust.passed.clear()
+        replays, self._unchecked = self._unchecked, []
+        if replays and not verification.judge(replays, self._trust):
             raise RuntimeError(verification.DIFFERS)
 
     def _fetch_ahead(self, value: Value) -> bool:
@@ -289,7 +272,7 @@ class SavedTensors:
         saved = value.saved
         if saved.host is None or value.data is None:
             return
-        side = _side_stream(self.device) if self._stream else None
+        side = self._side
         if side and self._stream:
             side.wait_stream(self._stream)
         with torch_private.unobserved(), torch.cuda.stream(side) if side else contextlib.nullcontext():

@@ -1,7 +1,7 @@
 """Whether a replayed tensor is the one that was saved. An extension or NumPy can write to a tensor unseen.
 
 Until a place in the pass has been right twice, its tensor is also copied to the host. That copy is compared bit for
-bit, and stands in if the replay differs. From then on, sums of the tensor are compared when backward ends.
+bit, and backward uses the copy. From then on, sums of the tensor are compared. Either is read when backward ends.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,7 +26,7 @@ DIFFERS = (
 )
 _TIMES = 2
 _SUMS = 256
-_CHUNK = 2**24  # bytes
+_CHUNK = 2**22  # elements
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Trust:
     """What the passes of one model have shown."""
 
     passed: Counter[float] = field(default_factory=Counter)  # by the place of a saved tensor
+    rounded: Counter[float] = field(default_factory=Counter)  # how often it has differed from its copy
     failed: set[Hashable] = field(default_factory=set)  # operations, whose results are kept
 
     def needs_a_copy(self, place: float) -> bool:
@@ -50,6 +52,14 @@ class Original:
     sums: Tensor
 
 
+class Replay(NamedTuple):
+    """What is known of a tensor that has been made again."""
+
+    original: Original
+    sums: Tensor
+    differed: Tensor | None  # from its copy, which has then taken its place
+
+
 def sums_of(tensor: Tensor) -> Tensor:
     """Those of equal parts of its whole storage."""
     storage, dtype = tensor.untyped_storage(), tensor.dtype
@@ -63,19 +73,46 @@ def sums_of(tensor: Tensor) -> Tensor:
         return table.sum(1, dtype=torch.float32 if dtype.itemsize == 2 else dtype)
 
 
-def differing(pairs: list[tuple[Original, Tensor]]) -> list[Original]:
-    """Those whose new sums differ. If none does, this waits for the GPU once."""
+def restore(data: UntypedStorage, copy: Tensor) -> Tensor:
+    """Give a storage the bytes of its copy on the host. Returns whether it had others, without waiting."""
+    dtype = torch.uint8 if data.nbytes() % 4 else torch.int32
     with torch_private.unobserved():
-        first, second = (torch.cat(sums) for sums in zip(*((old.sums, new) for old, new in pairs), strict=True))
-        if torch.equal(first, second):
-            return []
-        return [old for old, new in pairs if not _is_close(old, new)]
+        found = []
+        parts = view_of(data, (dtype, 0, (data.nbytes() // dtype.itemsize,), (1,))).split(_CHUNK)
+        for part, old in zip(parts, copy.view(dtype).split(_CHUNK), strict=True):
+            old = old.to(part.device, non_blocking=True)
+            found.append(part.ne(old).any())
+            part.copy_(old)
+        return torch.stack(found).any()
 
 
-def has_bytes(data: UntypedStorage, copy: Tensor) -> bool:
+def judge(replays: list[Replay], trust: Trust) -> bool:
+    """Whether backward has got the right tensors. If all were right, this waits for the GPU once."""
     with torch_private.unobserved():
-        parts = view_of(data, (torch.uint8, 0, (data.nbytes(),), (1,))).split(_CHUNK)
-        return all(torch.equal(part.cpu(), old) for part, old in zip(parts, copy.split(_CHUNK), strict=True))
+        sums = zip(*((each.original.sums, each.sums) for each in replays), strict=True)
+        flags = [each.differed for each in replays if each.differed is not None]
+        is_suspect = bool(torch.stack([torch.ne(*map(torch.cat, sums)).any(), *flags]).any())
+        is_right = True
+        for each in replays:
+            kind, place = each.original.kind, each.original.place
+            is_wrong, has_copy = is_suspect and _is_wrong(each), each.differed is not None
+            if has_copy:  # another engine of cuDNN's may explain a small difference, but not again and again
+                (trust.rounded if is_suspect and bool(each.differed) else trust.passed)[place] += 1
+            if is_wrong or trust.rounded[place] > _TIMES:
+                trust.failed.add(kind)
+                trust.rounded[place] = 0
+            is_right &= has_copy or not is_wrong
+    if not is_right:
+        trust.passed.clear()
+    return is_right
+
+
+def _is_wrong(replay: Replay) -> bool:
+    old, sums = replay.original, replay.sums
+    if not (old.may_round_otherwise and sums.is_cuda):
+        return bool(replay.differed) or not tensors.close(old.sums, sums, 0.0)
+    # Where the largest value of a window is, depends on rounding without any bound.
+    return sums.is_floating_point() and not tensors.close(old.sums, sums, 0.1 if old.dtype.itemsize < 4 else 0.02)
 
 
 def _is_close(old: Original, sums: Tensor) -> bool:

@@ -109,8 +109,9 @@ class MemoryPressureMode(torch_private.DispatchMode):
             self._zeros = torch_private.storage_id(result)
         if room is not None:
             room.take()
-        if fallback.on_host():
-            self._note_overflow(trees.tensors((args, kwargs)), trees.tensors(result), start)
+        if fallback.on_host() and any(map(reserve.is_on_host, trees.tensors((args, kwargs, result)))):
+            self._budget.overflows = True
+            self._budget.meter.add_host_time(start)
         return result
 
     def _with_copies(self, op: AtenOp, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -161,15 +162,6 @@ class MemoryPressureMode(torch_private.DispatchMode):
 
     def _can_relieve(self) -> bool:
         return any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
-
-    def _note_overflow(self, inputs: list[Tensor], outputs: list[Tensor], start: Any) -> None:
-        given = tensors.storages(inputs)
-        landed = [t for t in outputs if reserve.is_on_host(t) and torch_private.storage_id(t) not in given]
-        if landed or any(map(reserve.is_on_host, inputs)):
-            self._budget.overflows = True
-            self._budget.meter.add_host_time(start)
-        if landed and self._budget.watched and self._budget.is_eager:
-            forward_pass.relieve(sum(tensor.nbytes for tensor in landed), self._thread)
 
     def _needs_chunks(self, convolution: workspace.Convolution) -> bool:
         """Whether the convolution must run in chunks. This may free saved tensors, to fit its workspace."""

@@ -27,6 +27,15 @@ static void cache_is_emptied_first(void) {
   assert(next_overflow(&thread) == 60 * MIB && thread == (uintptr_t)pthread_self() && !next_overflow(&thread));
 }
 
+static void not_for_each_tensor_that_overflows(void) {
+  assert(on_the_gpu(empty_segment(100 * MIB)) && on_the_host(empty_segment(20 * MIB)) && flushes == 1);
+  emptied_in_vain[0] += 99000;  // however slow this machine is
+  assert(on_the_host(empty_segment(20 * MIB)) && on_the_host(empty_pages(PAGE)) && flushes == 1);
+  assert(!convolution_workspace(20 * MIB) && flushes == 2);
+  emptied_in_vain[0] = 0;
+  assert(on_the_host(empty_segment(20 * MIB)) && flushes == 3);
+}
+
 static void spare_is_used_again_and_dropped(void) {
   cudaSetDevice(1);
   uintptr_t at = empty_segment(120 * MIB);
@@ -108,7 +117,9 @@ static void room_for_kernels(void) {
   assert(on_the_gpu(fits) && !state.cramped && on_the_host(empty_segment(8 * MIB)) && state.cramped == 1);
   free_segment(fits);
   assert(on_the_host(empty_segment(96 * MIB)) && on_the_gpu(empty_segment(60 * MIB)));
-  set_host_free(0);
+  set_mode(GPU_ONLY);
+  assert(!empty_segment(30 * MIB));
+  set_mode(USUAL), set_host_free(0);
   assert(on_the_gpu(empty_segment(30 * MIB)));
 }
 
@@ -229,7 +240,7 @@ int main(int count, char **arguments) {
       CASE(half_of_what_is_free), CASE(a_given_limit), CASE(a_control_group), CASE(hosts_that_cannot_serve),
       CASE(workspaces), CASE(modes), CASE(room_for_kernels), CASE(pages), CASE(pages_under_a_cap_that_is_full_already),
       CASE(pages_beyond_the_limit_are_never_pinned), CASE(limits_of_threads), CASE(threads), CASE(forks),
-      CASE(another_tools_hook), CASE(another_library),
+      CASE(another_tools_hook), CASE(another_library), CASE(not_for_each_tensor_that_overflows),
   };
   assert(count == 3);
   meminfo = arguments[2], set_host_free(4096);
