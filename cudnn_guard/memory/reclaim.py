@@ -12,7 +12,7 @@ import torch
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
-from cudnn_guard.memory import fragmentation, pinned, placement, reserve
+from cudnn_guard.memory import fragmentation, pinned, placement, reserve, saved
 from cudnn_guard.state import device_memory
 
 _LONGEST_WAIT = 256  # looks
@@ -64,6 +64,7 @@ def look(may_move: bool = False) -> None:
         return
     try:
         state, devices = _state, _overflowed_devices()
+        saved.end_abandoned_copies()
         state.looks += 1
         state.calm_looks = 0 if pinned.was_used() else state.calm_looks + 1
         rooms = {device: device_memory.room_on(device) or 0 for device in devices}
@@ -105,6 +106,7 @@ def after_the_last_guard() -> None:
     """No code outside a guard gets a cached host segment. What is spare goes at once, or soon if this recurs."""
     state, now = _state, time.monotonic()
     reserve.release()
+    saved.end_abandoned_copies()
     if not health.is_capturing() and (state.is_dirty or state.plugs):
         with _lock:
             _empty_cache()
@@ -151,6 +153,7 @@ def _overflowed_devices() -> list[torch.device]:
 
 
 def _empty_cache() -> None:
+    saved.end_abandoned_copies()
     while _state.plugs:
         torch.cuda.caching_allocator_delete(_state.plugs.pop())
     torch.cuda.empty_cache()

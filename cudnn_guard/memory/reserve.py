@@ -68,6 +68,8 @@ def of(device: torch.device) -> Reserve:
 
 
 def release_unused() -> None:
+    """Between two passes, which also makes room."""
+    _refusals.clear()
     for device, each in list(_reserves.items()):
         if not each.is_used:
             _reserves.pop(device, None)
@@ -76,7 +78,6 @@ def release_unused() -> None:
 
 def release() -> None:
     _reserves.clear()
-    _refusals.clear()
 
 
 def chunk_bytes(device: torch.device) -> int:

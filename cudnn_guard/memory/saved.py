@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
 from operator import methodcaller
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -26,8 +26,27 @@ from cudnn_guard.memory.verification import Original, Replay, Trust
 
 _MOST_AHEAD = 3  # values that have come back before backward has asked for them
 
-_filling: dict[int, tuple[torch.cuda.Event, UntypedStorage]] = {}  # which must outlive their copies, even if unused
 unpack: Callable[[Any], Tensor] = methodcaller("get")
+
+
+class _Copy(NamedTuple):
+    """One that is under way. Its memory must stay: emptying torch's cache waits for no stream but the owner's."""
+
+    saved: weakref.ref[SavedStorage]
+    data: UntypedStorage
+    done: torch.cuda.Event
+    stream: torch.cuda.Stream  # the owner's
+
+
+_copies: dict[int, _Copy] = {}
+
+
+def end_abandoned_copies() -> None:
+    """Free the memory of those whose tensors have ended meanwhile."""
+    for key, copy in list(_copies.items()):
+        if copy.saved() is None:
+            copy.stream.wait_event(copy.done)
+            _copies.pop(key, None)
 
 
 class KeptTensor:
@@ -125,7 +144,8 @@ class SavedTensors:
         return value.data is not None and torch_private.tensors_on(value.data) <= len(value.saved.views)
 
     def can_drop(self, value: Value) -> bool:
-        return value.call is not None and bool(value.saved.views) and value.call.op not in self._trust.failed
+        call, trust = value.call, self._trust
+        return call is not None and bool(value.saved.views) and trust.allows(call.op, value.saved.place)
 
     def drop(self, value: Value) -> None:
         saved, call = value.saved, value.call
@@ -152,6 +172,7 @@ class SavedTensors:
 
     def release(self, amount: float) -> int:
         """Let go of about so many bytes that the host has too, and have later passes do so by now."""
+        end_abandoned_copies()
         freed, skipped = 0, []
         while self._copied and freed < amount:
             if (value := (ref := self._copied.popleft())()) is None:
@@ -170,6 +191,8 @@ class SavedTensors:
         return freed
 
     def release_due(self, everything: bool = False) -> None:
+        if _copies:
+            end_abandoned_copies()
         while self._copied:
             value = self._copied[0]()
             if value and not everything and self._schedule.release_at.get(value.saved.place, math.inf) > self.saves:
@@ -279,12 +302,10 @@ class SavedTensors:
             here = _bytes_of(value.data)
             target, source = (saved.host, here) if outwards else (here, saved.host)
             target.copy_(source, non_blocking=True)
-        if side:
+        if side and self._stream:
+            end_abandoned_copies()
             saved.in_flight = side.record_event()
-        if side and not outwards:
-            for key in [key for key, (event, _) in list(_filling.items()) if event.query()]:
-                _filling.pop(key, None)
-            _filling[id(saved)] = saved.in_flight, value.data
+            _copies[id(saved)] = _Copy(weakref.ref(saved), value.data, saved.in_flight, self._stream)
 
     def _wait(self, value: Value) -> None:
         saved = value.saved
@@ -292,7 +313,7 @@ class SavedTensors:
             with self.meter.on_host():
                 self._stream.wait_event(saved.in_flight)
             saved.in_flight = None
-            _filling.pop(id(saved), None)
+            _copies.pop(id(saved), None)
 
     def _release(self, value: Value) -> None:
         """Our stream waits for the copy. If the memory came from another stream, the allocator waits for ours."""

@@ -37,6 +37,9 @@ class Trust:
     rounded: Counter[float] = field(default_factory=Counter)  # how often it has differed from its copy
     failed: set[Hashable] = field(default_factory=set)  # operations, whose results are kept
 
+    def allows(self, kind: Hashable, place: float) -> bool:
+        return kind not in self.failed and (self.rounded[place] <= 2 * _TIMES or self.passed[place] >= _TIMES)
+
     def needs_a_copy(self, place: float) -> bool:
         return self.passed[place] < _TIMES
 
@@ -98,9 +101,8 @@ def judge(replays: list[Replay], trust: Trust) -> bool:
             is_wrong, has_copy = is_suspect and _is_wrong(each), each.differed is not None
             if has_copy:  # another engine of cuDNN's may explain a small difference, but not again and again
                 (trust.rounded if is_suspect and bool(each.differed) else trust.passed)[place] += 1
-            if is_wrong or trust.rounded[place] > _TIMES:
+            if is_wrong:
                 trust.failed.add(kind)
-                trust.rounded[place] = 0
             is_right &= has_copy or not is_wrong
     if not is_right:
         trust.passed.clear()

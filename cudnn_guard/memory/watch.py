@@ -30,6 +30,7 @@ from cudnn_guard.torch_private import AtenOp
 
 Kernel = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
+_NOTICEABLE = {True: device_memory.MIB, False: 0}  # bytes, on a real GPU and on a simulated one
 _NEW_ZEROS = torch_private.aten("new_zeros")
 
 
@@ -109,7 +110,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
             self._zeros = torch_private.storage_id(result)
         if room is not None:
             room.take()
-        if fallback.on_host() and any(map(reserve.is_on_host, trees.tensors((args, kwargs, result)))):
+        if fallback.on_host() and any(map(_slows_down, trees.tensors((args, kwargs, result)))):
             self._budget.overflows = True
             self._budget.meter.add_host_time(start)
         return result
@@ -118,7 +119,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
         """On the GPU, of what the operation would read many times in host memory, as far as there is room."""
         found = list(args)
         for place in workspace.read_many_times(op, args):
-            self._budget.overflows = self._budget.reads_the_host = True
+            if _slows_down(args[place]):
+                self._budget.overflows = self._budget.reads_the_host = True
             if not reserve.was_refused(args[place].nbytes, args[place].device):
                 with self._budget.meter.on_host():
                     found[place] = reserve.copy_on_the_gpu(args[place])
@@ -172,14 +174,18 @@ class MemoryPressureMode(torch_private.DispatchMode):
             return convolution.key in chunked
         prefers_chunks = self._may_chunk and convolution.is_large()
         sizes, device = [convolution.result, convolution.workspace], convolution.device
-        if not self._can_relieve() and reserve.was_refused(sum(sizes), device):
-            chunked.update([convolution.key] if self._may_chunk else ())
+        if fallback.on_host() and not forward_pass.of_thread(self._thread) and reserve.was_refused(sum(sizes), device):
             return self._may_chunk
         while not reserve.on_the_gpu(sizes, device):
             if not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
                 chunked.update([convolution.key] if self._may_chunk else ())
                 break
         return convolution.key in chunked
+
+
+def _slows_down(tensor: Tensor) -> bool:
+    """A small one may only have got a gap in a host segment."""
+    return reserve.is_on_host(tensor) and tensor.untyped_storage().nbytes() >= _NOTICEABLE[tensor.is_cuda]
 
 
 def _flush() -> bool:

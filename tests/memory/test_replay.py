@@ -240,6 +240,19 @@ def test_the_rest_of_a_long_pass_is_not_recorded():
 
 
 @pytest.mark.gpu
+def test_a_copy_that_is_under_way_keeps_its_memory_though_its_graph_ends():
+    x = torch.ones(2**26, device="cuda", requires_grad=True)
+    saving = ForwardPass(x.device, settled(), Amounts(0, 2.0**40), math.inf, records=False, limit=None)
+    saving.begin(object(), None)
+    before, loss = torch.cuda.memory_allocated(), (x + 1).sin().sum() + 0
+    assert saving.offloaded == x.nbytes
+    del loss
+    assert torch.cuda.memory_allocated() >= before + x.nbytes
+    saving.end()
+    assert torch.cuda.memory_allocated() == before
+
+
+@pytest.mark.gpu
 def test_a_tensor_that_another_stream_uses_is_kept():
     x, side = torch.ones(1024, 1024, device="cuda", requires_grad=True), torch.cuda.Stream()
     saving = ForwardPass(x.device, settled(), Amounts(math.inf, 0), math.inf, records=True, limit=0)
