@@ -6,6 +6,7 @@ An API that this torch lacks gets a stand-in, and the feature that is lost with 
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -54,8 +55,15 @@ HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
 Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
 ScriptModule: type = _find("jit.ScriptModule", None, slice)  # torch is dropping TorchScript
-ScriptMethod: type = _find("ScriptMethod", None, slice)  # its module keeps it as an attribute, from its first use on
-LoaderIterator: type = _find("utils.data.dataloader._BaseDataLoaderIter", "noticing a step's own loader", slice)
+SCRIPTED = (ScriptModule, _find("ScriptMethod", None, slice), _find("jit.ScriptFunction", None, slice))
+TENSOR_MODULE = Tensor.register_hook.__module__
+HOMES_OF_REDUCERS = ("torch.distributed", "torch.nn.parallel")  # they write to gradients and their buckets
+DISPATCH_MODULES = ("torch._ops", "torch._compile", "torch._dynamo.eval_frame", "torch.utils._python_dispatch")
+MODULE_MUTATORS = (  # the methods of `Module` that change it; an assignment is judged where it stands
+    *("train", "_apply", "add_module", "_load_from_state_dict", "register_buffer", "register_parameter"),
+    *("register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"),
+    "register_full_backward_pre_hook",
+)
 _foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
 
 
@@ -82,6 +90,7 @@ def parameters_in(attributes: Any) -> Any:
 
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+_hook_tables = attrgetter(*_HOOK_TABLES)
 _modules = sys.modules[Module.__module__]
 
 
@@ -92,10 +101,45 @@ def hooks(module: Module | None, forward: bool = True, backward: bool = True) ->
     return [hook for table in found for hook in table.values()]
 
 
-def tables(module: Module) -> list[dict[Any, Any]]:
-    """Where a module keeps its children and its hooks."""
-    found = (vars(module).get(name) for name in ("_modules", *_HOOK_TABLES, *_HOOK_OPTIONS))
+def member_tables(module: Module) -> list[dict[str, Any]]:
+    """Where a module keeps its parameters, its buffers and its children."""
+    found = map(vars(module).get, ("_parameters", "_buffers", "_modules"))
     return [table for table in found if isinstance(table, dict)]
+
+
+def unsaved_buffer_names(module: Module) -> object:
+    """The set that `register_buffer` keeps up, to the same end however often it is called."""
+    return vars(module).get("_non_persistent_buffers_set")
+
+
+def has_hooks(module: Module) -> bool:
+    return any(_hook_tables(module))
+
+
+def hook_tables(module: Module) -> list[dict[Any, Any]]:
+    found = (vars(module).get(name) for name in (*_HOOK_TABLES[:2], *_HOOK_OPTIONS))
+    return [table for table in found if isinstance(table, dict)]
+
+
+def inner_schedulers(scheduler: object) -> list[object]:
+    """Those that a `SequentialLR` or a `ChainedScheduler` consists of."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def hooks_called_after_errors(module: Module) -> list[Callable[..., Any]]:
+    return [module._forward_hooks[key] for key in module._forward_hooks_always_called]
+
+
+def script_keeps_state(scripted: Any) -> bool:
+    """Whether TorchScript sets an attribute, or changes a list or a dictionary that is one."""
+    graph = getattr(scripted, "inlined_graph", None) if hasattr(scripted, "code") else None
+    if graph is None:
+        return False
+    held = (node.output() for node in graph.findAllNodes("prim::GetAttr"))
+    users = {use.user.kind() for each in held if each.type().kind() in ("ListType", "DictType") for use in each.uses()}
+    writers = ("append", "extend", "insert", "pop", "clear", "remove", "update", "_set_item", "Delete", "add_")
+    changes_one = any(f"aten::{name}" in users for name in writers)
+    return changes_one or any(graph.findAllNodes(kind) for kind in ("prim::SetAttr", "prim::Print"))
 
 
 def remove_hooks(module: Module, condition: Callable[[int, Any], bool]) -> None:
@@ -124,11 +168,6 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def generator_id(generator: torch.Generator) -> int:
-    """The dispatcher hands a generator on in a new Python object."""
-    return int(generator._cdata)  # type: ignore[attr-defined]
-
-
 _without_subclasses = _find("_C.DisableTorchFunctionSubclass", "saving memory on tensor subclasses")
 with_subclasses: Callable[[], contextlib.AbstractContextManager[object]] = _find(
     "_C._EnableTorchFunction", None, contextlib.nullcontext
@@ -152,10 +191,6 @@ def forward_ad_is_active() -> bool:
 
 def has_gradient_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
-
-
-def gradient_hook_ids(tensor: Tensor) -> list[int]:
-    return list(tensor._backward_hooks or ())
 
 
 def acts_on_accumulation(leaf: Tensor) -> bool:
@@ -191,19 +226,6 @@ def uncompiled(module: Module) -> Module:
 
 def is_compiled(module: Module) -> bool:
     return uncompiled(module) is not module or module._compiled_call_impl is not None
-
-
-def call_without_global_hooks(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    for key, hook in list(module._forward_pre_hooks.items()):
-        if key in module._forward_pre_hooks_with_kwargs:
-            args, kwargs = hook(module, args, kwargs) or (args, kwargs)
-        elif (changed := hook(module, args)) is not None:
-            args = changed if isinstance(changed, tuple) else (changed,)
-    output = module.forward(*args, **kwargs)
-    for key, hook in list(module._forward_hooks.items()):
-        changed = hook(module, args, *([kwargs] if key in module._forward_hooks_with_kwargs else []), output)
-        output = output if changed is None else changed
-    return output
 
 
 def call_eagerly(module: Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -406,6 +428,16 @@ def eager_stance() -> Iterator[None]:
 
 
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
+COMPILED_CALL_PATH = os.path.join("torch", "_dynamo", "eval_frame.py")
+COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging", "torch._meta_registrations")
+
+
+def calls_compiled_code(frame: FrameType) -> bool:
+    """Whether it is the wrapper that `torch.compile` returns. That of `torch.compiler.disable` has no callback."""
+    code = frame.f_code
+    is_wrapper = "callback" in code.co_freevars and code.co_filename.endswith(COMPILED_CALL_PATH)
+    return is_wrapper and bool(frame.f_locals.get("callback"))
+
 
 # Module calls
 #
@@ -423,16 +455,25 @@ CAN_INTERCEPT_MODULES = "torch.nn.Module._wrapped_call_impl" not in LOST.values(
 
 
 def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
-    if not (_cudnn_guard.is_dynamo_compiling() or _cudnn_guard.is_nested()) and _cudnn_guard.thread_state.on_module:
+    if _cudnn_guard.is_dynamo_compiling():
+        if self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        return self._compiled_call_impl(*args, **kwargs)
+    if not _cudnn_guard.is_nested() and _cudnn_guard.thread_state.on_module:
         dynamo = _cudnn_guard.set_eval_frame(None)
         try:
             call = _cudnn_guard.partial(_cudnn_guard.call_module, self, dynamo)
             return _cudnn_guard.thread_state.on_module(self, call, args, kwargs)
         finally:
             _cudnn_guard.set_eval_frame(dynamo)
-    if self._compiled_call_impl is None:
+    if self._compiled_call_impl is not None:
+        return self._compiled_call_impl(*args, **kwargs)
+    try:
         return self._call_impl(*args, **kwargs) if kwargs else self._call_impl(*args)
-    return self._compiled_call_impl(*args, **kwargs)
+    except RuntimeError as error:
+        if (recover := _cudnn_guard.thread_state.on_error(self, error, (args, kwargs))) is None:
+            raise
+    return recover()
 
 
 def call_module(module: Module, dynamo: object, /, *args: Any, **kwargs: Any) -> Any:
@@ -455,7 +496,10 @@ is_nested = nested.get
 
 
 def intercept_module_calls(thread_local: object | None) -> None:
-    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that."""
+    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that.
+
+    An error in any other call goes to `on_error(module, error, arguments)`, which may give a function to call instead.
+    """
     global thread_state
     if not CAN_INTERCEPT_MODULES:
         return
@@ -590,6 +634,33 @@ def python_backward(node: Node) -> CodeType | None:
 def sums_over_targets(node: Node) -> bool:
     """Whether it is the node of a cross entropy with `reduction="sum"`."""
     return node.name() == "NllLossBackward0" and getattr(node, "_saved_reduction", None) == 2
+
+
+def input_shape(node: Node) -> tuple[int, ...] | None:
+    """That of what a sum, a mean or a loss function has reduced."""
+    sizes = getattr(node, "_saved_self_sym_sizes", None)
+    sizes = getattr(getattr(node, "_saved_self", None), "shape", None) if sizes is None else sizes
+    return None if sizes is None else tuple(sizes)
+
+
+def reduction_of(node: Node) -> int | None:
+    """Of a loss function's node: 0 for none, 1 for the mean and 2 for the sum."""
+    reduction: int | None = getattr(node, "_saved_reduction", None)
+    return reduction
+
+
+def target_weight(node: Node) -> Tensor:
+    """What a cross entropy's mean divides by: the weights of the labels that are not ignored."""
+    weight: Tensor = node._saved_total_weight  # type: ignore[attr-defined]
+    return weight
+
+
+def constant_of(node: Node) -> Tensor | float | None:
+    """The operand of a product or a quotient that needs no gradient, before the node has run."""
+    needed = [child is not None for child, _ in node.next_functions]
+    name = "_saved_other" if needed in ([True], [True, False]) else "_saved_self" if needed == [False, True] else ""
+    constant: Tensor | float | None = getattr(node, name, None)
+    return None if name == "_saved_self" and node.name().startswith("Div") else constant
 
 
 def multiplier(node: Node | None) -> Tensor | None:

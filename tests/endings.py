@@ -1,6 +1,5 @@
-"""A small job that is run clean and with a fault. It must end equal, flagged or refused."""
+"""A small job that is run clean and with a fault. It must end equal, or be refused and end as it would unguarded."""
 
-import contextlib
 import random
 from dataclasses import dataclass
 
@@ -12,7 +11,7 @@ from cudnn_guard.testing import inject
 from tests.training import SLICES, Guarding, seed
 
 ROWS = 12
-LATE = 4  # a call that has no deep snapshot
+LATE = 4  # a call from which the guard does not stop to learn
 
 
 class Net(nn.Module):
@@ -62,36 +61,35 @@ def plain_step(model, x, *args):
     return output.detach()
 
 
-def _run(job, trial, guarding):
+def _run(job, trial, guarding, faulty=True):
+    """Whether it has passed, and its state. After an error, that is what one more call makes of it."""
     seed()
     made = job()
     model, step = made if isinstance(made, tuple) else (made, lambda x: plain_step(made, x))
-    step, batches, results = guarding.wrap(step), torch.randn(LATE + 2, ROWS, 8), []
+    step, batches, results, passed = guarding.wrap(step), torch.randn(LATE + 2, ROWS, 8), [], True
     with trial.inject(model) as fault, guarding.block():
         for number, batch in enumerate(batches):
-            fault.active = guarding.form is not None and number >= trial.start
+            fault.active = faulty and passed and number >= trial.start
             try:
                 results.append(step(batch.clone()))
             except torch.cuda.OutOfMemoryError:
-                fault.active = False
-                step(batch)  # the model still works
-                raise
-    assert fault.fired or guarding.form is None
+                passed = False
+                model.zero_grad()
+    assert fault.fired or not faulty
     grads = [weight.grad for weight in model.parameters()]
-    return results, grads, dict(model.state_dict()), (torch.rand(1), random.random(), np.random.rand())
+    return passed, (results, grads, dict(model.state_dict()), (torch.rand(1), random.random(), np.random.rand()))
 
 
 def ending(job, trial):
     """`job()` gives a `Net`, or one and its step, which takes a batch and returns what has to be equal."""
-    clean, guarding = _run(job, trial, Guarding(None)), Guarding(trial.form, remedies=trial.remedies)
-    with contextlib.suppress(torch.cuda.OutOfMemoryError):
-        result = _run(job, trial, guarding)
-        if not all(incident.exact for incident in guarding.incidents):
-            return "flagged"
-        torch.testing.assert_close(result, clean, rtol=1e-4, atol=1e-4)
-        return "equal"
-    assert not all(incident.recovered and incident.exact for incident in guarding.incidents)
-    return "refused"
+    guarding = Guarding(trial.form, remedies=trial.remedies)
+    passed, result = _run(job, trial, guarding)
+    assert all(incident.exact for incident in guarding.incidents)
+    assert passed == all(incident.recovered for incident in guarding.incidents)
+    if passed or all(not incident.recovered for incident in guarding.incidents):
+        _, expected = _run(job, trial, Guarding(None), faulty=not passed)
+        torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-4)
+    return "equal" if passed else "refused"
 
 
 def endings(job, trials):

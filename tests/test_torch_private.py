@@ -1,7 +1,10 @@
 """Each private torch API that the guard uses still does what the guard expects of it."""
 
+import importlib.util
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -96,22 +99,24 @@ def test_module_calls_can_be_intercepted():
     assert nn.Module.__call__.__code__ is not private.MODULE_CALL_CODE
 
 
-def test_hooks_are_counted_removed_and_bypassed():
+def test_hooks_are_counted_and_removed():
     layer, first, count = nn.Identity(), private.next_hook_id(), private.users_hook_count()
     layer.register_forward_pre_hook(lambda _, args, kwargs: ((args[0] + 1,), kwargs), with_kwargs=True)
     layer.register_forward_hook(lambda _, args, output: output * 2)
     private.add_node_prehook(leaf().sin().grad_fn, print)
-    assert private.users_hook_count() == count + 2 and sum(map(len, private.tables(layer))) == 3
+    assert private.users_hook_count() == count + 2 and sum(map(len, private.hook_tables(layer))) == 3
+    assert private.has_hooks(layer) and not private.has_hooks(nn.Identity())
     with nn.modules.module.register_module_forward_hook(lambda *_: 0):
-        assert len(private.hooks(None)) == 1 and private.call_without_global_hooks(layer, (1,), {}) == 4
+        assert len(private.hooks(None)) == 1
     private.remove_hooks(layer, lambda key, _: key > first)
     assert layer(1) == 2
+    layer.register_forward_hook(print, always_call=True)
+    assert private.hooks_called_after_errors(layer) == [print]
 
 
-def test_storages_generators_and_tangents_are_known():
-    tensor, generator = torch.ones(4), torch.Generator()
+def test_storages_and_tangents_are_known():
+    tensor = torch.ones(4)
     assert private.storage_id(tensor) == private.storage_id(tensor[2:]) != private.storage_id(tensor.clone())
-    assert private.generator_id(generator) != private.generator_id(torch.default_generator)
     with torch.autograd.forward_ad.dual_level():
         assert private.forward_ad_is_active()
     assert not private.forward_ad_is_active()
@@ -160,7 +165,7 @@ def test_the_text_that_torchscript_drops_is_restored():
         scripted(x)
     private.restore_text(caught.value)
     assert str(caught.value).count("RuntimeError: the lost text") == 1
-    assert type(scripted.forward) is private.ScriptMethod
+    assert isinstance(scripted.forward, private.SCRIPTED) and isinstance(scripted, private.SCRIPTED)
 
 
 def test_dynamo_keeps_out_of_hidden_code():
@@ -234,7 +239,6 @@ def test_the_operations_are_there_and_name_their_arguments_as_expected():
             continue
         assert {op.input, op.gradient or op.input} <= set(registry.argument_names(name, private.aten(name))), name
     assert private.written_arguments(private.aten("relu_")) == ("self",)
-    assert isinstance(iter(torch.utils.data.DataLoader([1])), private.LoaderIterator)
 
 
 def test_every_kind_of_pad_pool_and_upsampling_is_there():
@@ -330,10 +334,74 @@ def test_a_subclass_can_be_taken_off_and_is_off_in_its_own_backward():
     assert kinds == [torch.Tensor, Tagged]
 
 
-def test_gradient_hooks_have_the_ids_of_their_handles():
-    weight = leaf()
-    assert private.gradient_hook_ids(weight) == []
-    assert [weight.register_hook(print).id] == private.gradient_hook_ids(weight)
+def test_a_modules_members_and_the_methods_that_change_it():
+    layer = nn.Linear(1, 1)
+    layer.register_buffer("scale", torch.ones(1), persistent=False)
+    layer.child = nn.Identity()
+    assert [list(table) for table in private.member_tables(layer)] == [["weight", "bias"], ["scale"], ["child"]]
+    assert private.unsaved_buffer_names(layer) == {"scale"}
+    assert all(getattr(nn.Module, name).__code__.co_name == name for name in private.MODULE_MUTATORS)
+    assert torch.Tensor.register_post_accumulate_grad_hook.__module__ == private.TENSOR_MODULE
+
+
+def test_the_modules_that_are_named_exist():
+    for name in (*private.DISPATCH_MODULES, *private.COMPILER_MODULES, *private.HOMES_OF_REDUCERS):
+        assert importlib.util.find_spec(name), name
+
+
+def test_a_chain_of_schedulers_shows_its_parts():
+    step = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([leaf()], lr=1.0), 1)
+    assert private.inner_schedulers(torch.optim.lr_scheduler.ChainedScheduler([step])) == [step]
+
+
+class Listing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.sizes = [0]
+
+    def forward(self, x):
+        self.sizes.append(len(x))
+        return x
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(Listing, True), (Counting, True), (nn.Tanh, False)])
+def test_torchscript_shows_whether_it_keeps_state(kind, expected):
+    assert private.script_keeps_state(torch.jit.script(nn.Sequential(kind()))) == expected
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_compiled_call_is_told_from_a_disabled_one(compiled):
+    found = []
+    wrapper = (partial(torch.compile, backend="eager") if compiled else torch.compiler.disable)(lambda x: x + 1)
+    wrapper(leaf())
+    sys.setprofile(lambda frame, event, _: found.append(event == "call" and private.calls_compiled_code(frame)))
+    try:
+        with private.eager_stance():
+            wrapper(leaf())
+    finally:
+        sys.setprofile(None)
+    assert any(found) == compiled
+
+
+def test_a_losss_nodes_show_what_it_divides_by():
+    labels, weights = torch.tensor([0, 1, -100]), torch.tensor([1.0, 3.0])
+    loss = nn.functional.cross_entropy(torch.ones(3, 2, requires_grad=True), labels, weights)
+    assert (private.reduction_of(loss.grad_fn), private.target_weight(loss.grad_fn)) == (1, 4)
+    assert private.input_shape(loss.mean().grad_fn) == ()
+    x = torch.ones(3, 2, requires_grad=True)
+    assert {private.input_shape(each.grad_fn) for each in (x.sum(), nn.functional.mse_loss(x, x * 2))} == {(3, 2)}
+    two = torch.tensor(2.0)
+    assert [private.constant_of(each.grad_fn) for each in (loss / 2, two * loss, loss * loss)] == [2, 2, None]
 
 
 @pytest.mark.parametrize("reduction", ["sum", "mean"])

@@ -11,12 +11,21 @@ import torch.nn.functional as F
 from torch import nn
 
 from cudnn_guard import cudnn_guard, safe_cudnn, torch_private
+from cudnn_guard.state.effects import known
 
 ENGINE = "GET was unable to find an engine to execute this computation"
 SLICES = ("release_memory", "split_batch")  # for tests that are about micro-batches
 both_forms = pytest.mark.parametrize("form", ["decorator", "block"])
 needs_held_saves = pytest.mark.skipif(not torch_private.CAN_READ_SAVED_TENSOR_HOOKS, reason="needs torch 2.8")
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 runs on the CPU from torch 2.7")
+
+
+def note(log, value=1):
+    """Add to a test's own record. The guard does not see it, and so does not take it for the program's side effect."""
+    log.append(value() if callable(value) else value)
+
+
+known._ROLES[f"{__name__}:note"] = known.Role.IGNORED
 
 
 def seed(number=0):
@@ -88,7 +97,7 @@ def train(form=None, fault=None, build=convnet, step=usual_step, data=images, st
     guarding, calls = Guarding(form, **options), []
 
     def counted(*batch):
-        calls.append(1)
+        note(calls)
         return step(model, optimizer, *batch)
 
     guarded = guarding.wrap(counted)

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
-from opcode import opname
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -23,7 +22,8 @@ from cudnn_guard.engine import handlers, tracebacks
 from cudnn_guard.engine.plan import Plan
 from cudnn_guard.engine.settings import Audience
 from cudnn_guard.environment import health
-from cudnn_guard.state import places, tensors
+from cudnn_guard.state import tensors
+from cudnn_guard.state.effects import raisers
 from cudnn_guard.state.module_index import unwrapped
 
 PlanT = TypeVar("PlanT", bound=Plan[Any])
@@ -102,7 +102,7 @@ class Fault:
         self.refuse(reason)
 
     def refuse(self, reason: str) -> None:
-        if reason not in self.reasons:
+        if not any(reason.endswith(known) for known in self.reasons):
             self.reasons.append(reason)
 
     def note(self, note: str) -> None:
@@ -150,15 +150,7 @@ class Fault:
         if modules := [module for frame in calls if (module := frame.f_locals.get("self")) is not None]:
             self.blame(modules[0], modules[-1])
             self.module = weakref.ref(modules[-1]) if len(modules) > 1 else None
-        last = error.__traceback__
-        while last is not None and last.tb_next is not None:
-            last = last.tb_next
-        if (
-            last is not None
-            and last.tb_lasti >= 0
-            and opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-        ):
-            places.note_raiser(last.tb_frame)
+        raisers.note(error)
 
 
 def recognise(error: BaseException, operation_kind: str | None = None) -> FaultKind | None:

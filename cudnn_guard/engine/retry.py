@@ -163,7 +163,7 @@ class _Search:
         fault.cure, fault.current, scope.retrying = None, plan, fault
         start = time.monotonic()
         try:
-            yield Attempt(fault, plans, self._flag, self._succeed)
+            yield Attempt(fault, plans, self._succeed)
         except BaseException as error:
             if fault.error is None:  # declared a success earlier on
                 raise
@@ -177,11 +177,6 @@ class _Search:
             drop_tensors(error)
         else:
             self._succeed()
-
-    def _flag(self, caveat: str) -> None:
-        if self._fault.settings.exact_only:
-            raise StateCorrupted(not_exact(self._plan, caveat))
-        report.add_caveat(self._plan, caveat, self._scope)
 
     def _fail(self, error: BaseException, inner: list[Fault]) -> bool:
         """Note why the attempt has failed. False if the error must go on to the user."""

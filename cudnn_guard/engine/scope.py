@@ -61,6 +61,7 @@ class Scope:
     retrying: Fault | None = None
     imposed: tuple[Plan[Any], ...] = ()  # by an outer level, on each inner target that they suit
     guards_all_ops = False  # in models that have warmed up too
+    is_settled = False  # the backward pass that is running needs its operations guarded only once they fail
     checks_all_ops = False  # for non-finite values
     dry_run = False  # what runs is an experiment, whose failures are no incidents
     given_up = 0  # the id of the last error that was given up on
@@ -148,6 +149,7 @@ class ThreadState(threading.local):
     """Where a thread is."""
 
     on_module: ModuleHandler | None = None  # gets the next module call; the default is set on the class
+    on_error: Callable[[Module, RuntimeError, Any], Callable[[], Any] | None]  # gets those of the other calls
     in_model = False
     call: ModelCall | None = None  # of that model, unless it is a recomputation or the like
     ddp: Ddp | None = None  # the DistributedDataParallel whose forward is running

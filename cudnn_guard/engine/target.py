@@ -14,7 +14,7 @@ from torch.nn import Module
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Call, Plan, Rank
 from cudnn_guard.engine.scope import Scope
-from cudnn_guard.state.audit import Flag
+from cudnn_guard.state.errors import NotApplicable
 
 Address = tuple[object, Hashable]  # in the plan cache: the owner, and a key
 
@@ -25,8 +25,13 @@ class Attempt:
 
     fault: Fault
     plans: Sequence[Plan[Any]]  # the remembered ones, and last the one that is being tried
-    flag: Flag  # adds a caveat to that one, or raises under `exact_only`
     succeed: Callable[[], None]  # declares the success before the call has returned
+
+    def check_exact(self) -> None:
+        """Raise `NotApplicable` if the user's code would run again with another result, other than in micro-batches."""
+        plan = self.plans[-1]
+        if plan.caveats and not plan.may_be_inexact:
+            raise NotApplicable(f"a second run would not be exact: {plan.caveats[0].rstrip('.')}")
 
 
 class Target(ABC):

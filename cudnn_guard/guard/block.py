@@ -50,8 +50,12 @@ class _Exit:
 
     @classmethod
     def _end(cls, block: safe_cudnn, entered: Scope, _: object) -> None:
-        cls._watched.pop(entered, None)
         block._close(entered)
+
+    @classmethod
+    def forget(cls, left: Scope) -> None:
+        """So that `_end` does not run after a usual exit. Python would ignore a Ctrl-C that struck in it."""
+        cls._watched.pop(left, None)
 
 
 class safe_cudnn:
@@ -137,6 +141,7 @@ class safe_cudnn:
             installation.leave(left, completed=False)
         if left in self._entered:
             self._entered.remove(left)
+        _Exit.forget(left)
 
     if TYPE_CHECKING:
         __exit__ = _exit

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -18,8 +19,8 @@ from cudnn_guard.engine.settings import SplitOptions
 from cudnn_guard.guard import options
 from cudnn_guard.intercept import frames, installation, modules
 from cudnn_guard.levels.step import StepHistory, StepTarget
-from cudnn_guard.state.step_record import Stateful
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.state.user_state import Stateful
 
 
 class Guard:
@@ -28,7 +29,8 @@ class Guard:
     def __init__(
         self, function: Any, state: tuple[Stateful, ...], split_options: SplitOptions | None, **given: Any
     ) -> None:
-        self.settings, self._history = options.settings_from(**given), StepHistory(state, split_options)
+        self.settings = options.settings_from(**given)
+        self._history = StepHistory(state, split_options, is_async(function))
         self._is_forward = getattr(function, "__name__", None) == "forward"
 
     def call(
@@ -41,7 +43,7 @@ class Guard:
         scope, error = installation.new_scope(self.settings, self, "decorator"), None
         try:
             try:
-                step = self._enter(scope, function, instance, (args, kwargs))
+                step = self._enter(scope, function, (args, kwargs))
                 return function(*args, **kwargs) if step is None else _run(step)
             except BaseException as raised:
                 error = raised
@@ -61,7 +63,7 @@ class Guard:
         scope, error = installation.new_scope(self.settings, self, "decorator"), None
         try:
             try:
-                step = self._enter(scope, function, instance, (args, kwargs))
+                step = self._enter(scope, function, (args, kwargs))
                 return await (function(*args, **kwargs) if step is None else _run_async(step))
             except BaseException as raised:
                 error = raised
@@ -73,15 +75,15 @@ class Guard:
             if not scope.closed:
                 installation.close(scope)
 
-    def _enter(
-        self, scope: Scope, function: Callable[..., Any], instance: object, arguments: Arguments
-    ) -> StepTarget | None:
+    def _enter(self, scope: Scope, function: Callable[..., Any], arguments: Arguments) -> StepTarget | None:
         installation.enter(scope, self.settings)
         if thread_state.in_model or torch_private.in_backward():  # the model around this call is the one to run again
             return None
-        return best_effort(
-            "preparing to roll back a call", StepTarget, scope, function, instance, arguments, self._history
-        )
+        return best_effort("preparing to roll back a call", StepTarget, scope, function, arguments, self._history)
+
+
+def is_async(function: Any) -> bool:
+    return any(map(inspect.iscoroutinefunction, (getattr(function, "__func__", function), type(function).__call__)))
 
 
 def _run(step: StepTarget) -> Any:

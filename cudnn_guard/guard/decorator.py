@@ -15,11 +15,11 @@ from torch.nn import Module
 
 from cudnn_guard.engine.settings import Accumulate, Merge, Split
 from cudnn_guard.guard import options
-from cudnn_guard.guard.calling import Guard
+from cudnn_guard.guard.calling import Guard, is_async
 from cudnn_guard.remedies import NAMES as REMEDIES
 from cudnn_guard.reporting.incident import Incident
 from cudnn_guard.rescue import Rescue
-from cudnn_guard.state.step_record import Stateful
+from cudnn_guard.state.user_state import Stateful
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -34,7 +34,7 @@ class _Guarded(FunctionWrapper):  # type: ignore[misc]
 
     def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
         guard = Guard(function, **given)
-        super().__init__(function, guard.call_async if _is_async(function) else guard.call)
+        super().__init__(function, guard.call_async if is_async(function) else guard.call)
         self._self_given = given
 
     def __copy__(self) -> _Guarded:
@@ -122,7 +122,7 @@ def cudnn_guard(
     """Recover from cuDNN errors and lack of memory in a function, a method or a coroutine.
 
     It does all that `safe_cudnn` does. What is left, it cures by rolling back and calling the function again, but
-    never after an update or on other data. It takes the options of `safe_cudnn`, and these.
+    only if it has had no side effect ahead of the fault. It takes the options of `safe_cudnn`, and these.
 
     Args:
         state: More objects with `state_dict()` to roll back before a second call.
@@ -163,10 +163,6 @@ def _decorate(given: dict[str, Any], function: Any) -> Any:
             "@cudnn_guard cannot guard a generator, whose body runs after the call has returned. Decorate the "
             "function that it calls for each item, or put `with safe_cudnn():` inside it."
         )
-    if given["split_options"] is not None and _is_async(function):
+    if given["split_options"] is not None and is_async(function):
         raise TypeError("accumulate=, split= and merge= need a plain function, not a coroutine")
     return _Guarded(function, given)
-
-
-def _is_async(function: Any) -> bool:
-    return any(map(inspect.iscoroutinefunction, (getattr(function, "__func__", function), type(function).__call__)))

@@ -15,7 +15,7 @@ from cudnn_guard.engine.settings import DEFAULTS, Settings, SplitOptions
 from cudnn_guard.environment.host_memory import parse_size
 from cudnn_guard.remedies import NAMES as REMEDIES
 from cudnn_guard.rescue import Rescue, hooks_of
-from cudnn_guard.state.step_record import Stateful
+from cudnn_guard.state.user_state import Stateful
 
 retry.remedies.update((name, importlib.import_module(f"cudnn_guard.remedies.{name}")) for name in REMEDIES)
 

@@ -132,6 +132,7 @@ say_what_is_lost()
 operations.add_kernels()
 indices.add_kernels()
 ThreadState.on_module = staticmethod(modules.on_module)
+ThreadState.on_error = staticmethod(modules.on_error)
 
 if hasattr(os, "register_at_fork"):  # the child must not inherit the lock from a thread that it does not have
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

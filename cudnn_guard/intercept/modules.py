@@ -13,12 +13,12 @@ from torch.utils.data import get_worker_info
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
-from cudnn_guard.engine import escalation, report, scope
+from cudnn_guard.engine import escalation, report, retry, scope
 from cudnn_guard.engine.best_effort import best_effort, unseen
 from cudnn_guard.engine.scope import Scope, run_in_model, thread_state
 from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames, indices
-from cudnn_guard.levels import warmup
+from cudnn_guard.levels import layer, warmup
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.memory import events
 from cudnn_guard.state import output_grads, ranks, trees
@@ -53,10 +53,6 @@ def on_module(
     compiled = torch_private.compiled_frames() if call.guards_ops else None
     try:
         output = events.run_model(ModelTarget(call, current))
-    except Exception:
-        if current.steps and call.rollback is not None:
-            unseen("watching a model", call.rollback.learn)
-        raise
     finally:
         if report.held_lines:
             report.log_held_lines()
@@ -67,6 +63,14 @@ def on_module(
     for step in current.steps:
         step.after_model()
     return output
+
+
+def on_error(module: Module, error: RuntimeError, arguments: Arguments) -> Callable[[], Any] | None:
+    """For a module inside a model. Gives what cures the error in that module, if anything may."""
+    if not layer.can_run_again(module, error) or (current := scope.current()) is None:
+        return None
+    found = best_effort("examining an error", layer.examine, module, error, arguments, current)
+    return found and frames.hidden(partial(retry.recover, *found))
 
 
 def _begin(
@@ -89,18 +93,19 @@ def _begin(
     current.model = call.index.modules[0]
     for step in current.steps:
         step.see_model(call)
+    call.watches_ops = known.calls_ops_itself and not call.index.compiled and warmup.may_be_refused(call, known)
     call.start()
     return call, known
 
 
 def _finish(call: ModelCall, known: warmup.Warmup, output: Any, current: Scope) -> None:
     known.has_op_plans = call.has_op_plans
-    if call.records_graph or call.rollback is None or call.rollback.snapshot.deep:
+    known.calls_ops_itself |= call.calls_ops_itself
+    if call.records_graph or call.is_examined:
         call.note_collectives()
-    if call.rollback is None or call.rollback.snapshot.deep:
+    if call.is_examined or call.rollback is None:
         known.repeatable = call.is_repeatable()
-        if call.rollback is not None:
-            call.rollback.learn()
+        call.index.known.python_random |= call.rollback is not None and call.rollback.random.python_has_moved()
     if call.records_graph:
         output_grads.await_backward(call, output, current.calls)
     elif not call.warmed_up:
@@ -159,3 +164,6 @@ def _through_ddp(
         return output
     finally:
         thread_state.ddp = None
+
+
+torch_private.hide_from_dynamo(on_error.__code__, callees_too=True)

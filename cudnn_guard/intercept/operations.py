@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +12,8 @@ import torch
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
-from cudnn_guard.engine import cache, scope
-from cudnn_guard.engine.scope import thread_state
+from cudnn_guard.engine import cache, retry, scope
+from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels import backward_op_guard
 from cudnn_guard.levels.operation import OpTarget
@@ -19,6 +21,9 @@ from cudnn_guard.memory import watch
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
+from cudnn_guard.state.effects import known
+from cudnn_guard.state.effects.known import Role
+from cudnn_guard.state.model_call import ModelCall
 
 
 def add_kernels() -> None:
@@ -38,6 +43,10 @@ def _forward_kernel(
     if current is None or getattr(args[0], "is_meta", False) or torch_private.is_tracing():
         return function(*args, **kwargs)
     model_call = thread_state.call
+    if current.is_settled if model_call is None else _is_settled(model_call, current):
+        return _run_plainly(op, names, function, args, kwargs, current)
+    if model_call is not None and op.uses_cudnn and not (model_call.warmed_up or model_call.calls_ops_itself):
+        model_call.calls_ops_itself = _is_called_by_the_program()
     target = OpTarget(op, Call(function, args, kwargs, names), current, current.latest_model())
     visit = schedule.visit_of(model_call)
     result = target.run(visit)
@@ -60,6 +69,42 @@ def _backward_kernel(
     current = guard.saved.scope() if guard else scope.current()
     if current is None or torch_private.is_tracing():
         return function(*args, **kwargs)
+    if guard is None and current.is_settled:
+        return _run_plainly(op, names, function, args, kwargs, current)
     model = guard.saved.model() if guard and guard.saved.model else current.latest_model()
     target = OpTarget(op, Call(function, args, kwargs, names), current, model, guard.weight if guard else None)
     return target.run(guard.visit if guard else schedule.unscheduled(model))
+
+
+def _is_settled(call: ModelCall, current: Scope) -> bool:
+    return call.watches_ops and not (call.guards_ops or call.has_op_plans or current.guards_all_ops)
+
+
+def _run_plainly(
+    op: Op,
+    names: tuple[str, ...],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    current: Scope,
+) -> Any:
+    """For a model that has warmed up: nothing is prepared until the operation fails."""
+    if cache.owners or current.imposed or (op.phase == "forward" and torch_private.saved_tensor_hooks()):
+        model = current.latest_model()
+        return OpTarget(op, Call(function, args, kwargs, names), current, model).run(schedule.IDLE)
+    try:
+        return function(*args, **kwargs)
+    except Exception as error:
+        target = OpTarget(op, Call(function, args, kwargs, names), current, current.latest_model())
+        if (fault := target.examine(error)) is None:
+            raise
+    return retry.recover(fault, target)
+
+
+def _is_called_by_the_program() -> bool:
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code is torch_private.MODULE_CALL_CODE:
+            break
+        if (role := known.role_of(frame)) in (Role.OWN, Role.INSTALLED):
+            return role is Role.OWN
+    return False

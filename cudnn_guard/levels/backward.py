@@ -10,16 +10,19 @@ from typing import Any
 from torch import Tensor
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.plan import applied_to_backward
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.levels import warmup
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.resume_backward import BackwardTarget, split_graph
+from cudnn_guard.state import tensors
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.grad_tracker import GradTracker
-from cudnn_guard.state.output_grads import OutputGradHook, output_edges
+from cudnn_guard.state.model_call import ModelCall, rnn_dropout_caveats
+from cudnn_guard.state.output_grads import OutputGradHook
 
 _MAX_EXAMINED_CALLS = 4
 
@@ -34,8 +37,11 @@ class GuardedBackward:
         self._warming_up = [(hook, call) for hook, call in self._calls.items() if not call.warmed_up]
         backward.ddp = next((call.ddp for call in self._calls.values() if call.ddp), None)
         backward.tracker = GradTracker(self._leaves())
-        warming_up, self._warmed_up = len(self._warming_up), self._warmed_up_by_success()
-        self.is_unprotected = len(self._warmed_up) < warming_up  # a new model's pass that no level could finish
+        self._warmed_up = [(warmup.of(call), call.size) for _, call in self._warming_up if backward.accumulates]
+        examined = [(hook, call) for hook, call in self._calls.items() if call.is_examined or not call.warmed_up]
+        self._resumable = [(warmup.of(call), self._could_be_finished(hook, call)) for hook, call in examined]
+        self._needs_ops = any(map(_cannot_run_again, self._calls.values()))
+        self._warming_up, self._has_dropped = [], False
 
     def run(self) -> Any:
         backward, steps = self._backward, self._scope.steps
@@ -44,7 +50,7 @@ class GuardedBackward:
             for step in steps:
                 step.before_backward(backward)
             for hook in self._calls:
-                hook.on_arrival = self._arrive
+                hook.on_arrival = self._keeps_gradient
             result, passed = self._guarded(), True
         finally:
             backward.tracker.close(keep_versions=any(not passed or step.looks_back for step in steps))
@@ -54,6 +60,8 @@ class GuardedBackward:
             self._calls.clear()
         for known, size in self._warmed_up:
             known.size = max(known.size, size)
+        for known, resumable in self._resumable:
+            known.is_resumable = resumable and not self._has_dropped
         for step in steps:
             step.after_backward(backward)
         return result
@@ -65,6 +73,8 @@ class GuardedBackward:
                 return self._run_engine()
         except Exception as error:
             call = self._calls.get(self._latest) if self._latest else None
+            if call is not None:
+                call.take_back()
             if (fault := escalation.examine(error, scope, call.inputs() if call else ())) is None:
                 raise
         fault.locate("backward", call.module if call else None, training=True)
@@ -90,10 +100,31 @@ class GuardedBackward:
             )
             if not inputs:
                 return ()
-        needs_ops = (call.guards_ops or call.has_op_plans for call in self._calls.values())
-        with torch_private.intercepting_ops(not self._calls or self._scope.guards_all_ops or any(needs_ops)):
-            arguments = (backward.roots, backward.grads, backward.keep_graph, backward.create_graph, inputs)
-            return self._engine(*arguments, *backward.more, **backward.options)
+        scope, calls = self._scope, self._calls.values()
+        guarded = not calls or scope.guards_all_ops or any(call.guards_ops or call.has_op_plans for call in calls)
+        # Compiled code is guarded by the state of the dispatcher, and TorchScript loses the text of errors on the way.
+        settled = self._needs_ops and not guarded and not any(call.index.compiled for call in calls)
+        arguments = (backward.roots, backward.grads, backward.keep_graph, backward.create_graph, inputs)
+        try:
+            scope.is_settled = settled
+            with torch_private.intercepting_ops(guarded or settled):
+                return self._engine(*arguments, *backward.more, **backward.options)
+        finally:
+            scope.is_settled = False
+
+    def _keeps_gradient(self, hook: OutputGradHook, size: int) -> bool:
+        """It takes the gradient at a model's output to finish a failed pass, but holding it must not raise the peak.
+
+        A large one is held only where nothing else would cure a lack of memory, and where the peak comes early in the
+        pass, since the weights' gradients are smaller.
+        """
+        self._arrive(hook)
+        if size <= tensors.NEGLIGIBLE_BYTES:
+            return True
+        has_no_fallback = self._scope.settings.host_limit == 0 or fallback.why_missing()
+        keeps = bool(has_no_fallback) and size > sum(map(tensors.size_in_bytes, self._backward.tracker.leaves))
+        self._has_dropped |= not (keeps or hook.grads)  # not the loss's, which comes first
+        return keeps
 
     def _arrive(self, hook: OutputGradHook | None) -> None:
         """Only the call that backward is in can be made again, so the one before lets go of its tensors."""
@@ -122,14 +153,22 @@ class GuardedBackward:
             found += others
         return found
 
-    def _warmed_up_by_success(self) -> list[tuple[warmup.Warmup, int]]:
-        """A model has warmed up only if an outer level could cure a later fault of its backward pass."""
-        calls, self._warming_up, backward = self._warming_up, [], self._backward
-        found = []
-        for hook, call in calls if len(calls) <= _MAX_EXAMINED_CALLS and backward.accumulates else ():
-            replayable = backward.ddp is None and self._scope.repeatable_steps() and not backward.why_out_of_step(call)
-            with contextlib.suppress(NotApplicable):
-                if not (replayable and output_edges(hook, backward.graph.nodes)):
-                    split_graph(hook, call, backward)
-                found.append((warmup.of(call), call.size))
-        return found
+    def _could_be_finished(self, hook: OutputGradHook, call: ModelCall) -> bool:
+        backward = self._backward
+        if len(self._calls) > _MAX_EXAMINED_CALLS or not backward.is_plain or call.has_lost_an_input():
+            return False
+        if call.rollback is None or not call.rollback.is_alone or rnn_dropout_caveats([call.module]):
+            return False
+        try:
+            call.take_back()
+            split_graph(hook, call, backward)
+        except NotApplicable:
+            return False
+        finally:
+            call.let_go()
+        return call.is_repeatable()
+
+
+def _cannot_run_again(call: ModelCall) -> bool:
+    known = warmup.of(call)
+    return not known.is_resumable or warmup.may_be_refused(call, known)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,16 +13,18 @@ from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.fault import Fault, drop_tensors
 from cudnn_guard.engine.plan import Call, Plan, Rank, applied
-from cudnn_guard.engine.scope import ModuleHandler, Scope, run_in_model
+from cudnn_guard.engine.scope import Scope, run_in_model
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.state import device_memory, graphs, tensors, trees
+from cudnn_guard.state.effects.check import SideEffectCheck
+from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.model_call import ModelCall
-from cudnn_guard.state.rollback import Rollback
 
 _LOSS_COPIES = 2  # of the output, as a guess at what a loss needs
 
@@ -30,7 +33,6 @@ class ModelTarget(Target):
     """A model's forward pass."""
 
     rerun_action = "Ran the model's forward again"
-    on_child: ModuleHandler | None = None  # a plan may take the calls of the modules inside
 
     def __init__(self, call: ModelCall, scope: Scope) -> None:
         self.call, self.scope, self.owner, self.shape = call, scope, call.module, call.signature
@@ -39,18 +41,22 @@ class ModelTarget(Target):
         try:
             if not cache.owners and not self.scope.imposed:
                 return self.forward()
-            with applied(cache.plans_for(self), self, self.forward) as call:
-                return call()
+            return self.forward_with(cache.plans_for(self))
         except Exception as error:
             if (fault := escalation.examine(error, self.scope, self.call.inputs())) is None:
                 raise
+            self.call.failures = (FailurePoint(error),)
         fault.locate("forward", self.call.module, self.call.records_graph)
         self.call.note_collectives()
         return retry.recover(fault, self)
 
     def forward(self) -> Any:
         call = self.call
-        return run_in_model(call.run, call.arguments, self.on_child, self.guards_ops, call)
+        return run_in_model(call.run, call.arguments, None, self.guards_ops or call.watches_ops, call)
+
+    def forward_with(self, plans: Sequence[Plan[Any]]) -> Any:
+        with applied(plans, self, self.forward) as call:
+            return call()
 
     @property
     def guards_ops(self) -> bool:
@@ -65,9 +71,9 @@ class ModelTarget(Target):
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
+        attempt.check_exact()
         try:
-            with self.call.again(attempt.flag), applied(attempt.plans, self, self.forward) as call:
-                yield call
+            yield partial(self.call.run_again, partial(self.forward_with, attempt.plans))
         finally:
             self.call.note_collectives()
 
@@ -76,14 +82,11 @@ class ModelTarget(Target):
         if not self.call.is_repeatable():
             return False
         twin = copy.copy(self.call)
-        rollback = Rollback(twin.index, deep=True, arguments=twin.check_repeatable().arguments)
+        rollback = twin.check_repeatable().now(twin.arguments)
         try:
-            twin.arguments = trees.copy_tree(twin.arguments, tensors.fresh_copy)
-            target = ModelTarget(twin, self.scope)
-            with self.scope.changed(dry_run=True), applied(plans, target, target.forward) as call:
-                outputs = trees.tensors(call())
-                if leaves := graphs.leaves_of(outputs):
-                    dry_run_backward(outputs, list(leaves.values()), _LOSS_COPIES)
+            with self.scope.changed(dry_run=True), fallback.using(fallback.Mode.GPU_ONLY):
+                check = SideEffectCheck(rollback.restored())
+                check.run(partial(_forward_and_backward, twin, plans, self.scope))
         except (Exception, NotApplicable) as error:
             drop_tensors(error)
             return False
@@ -96,6 +99,15 @@ class ModelTarget(Target):
 
     def gpu(self) -> torch.device | None:
         return device_memory.gpu_for(self.call.inputs())
+
+
+def _forward_and_backward(twin: ModelCall, plans: Sequence[Plan[Any]], scope: Scope) -> None:
+    twin.arguments = trees.copy_tree(twin.arguments, tensors.fresh_copy)
+    target = ModelTarget(twin, scope)
+    with applied(plans, target, target.forward) as call:
+        outputs = trees.tensors(call())
+        if leaves := graphs.leaves_of(outputs):
+            dry_run_backward(outputs, list(leaves.values()), _LOSS_COPIES)
 
 
 def dry_run_backward(outputs: Sequence[Tensor], leaves: Sequence[Tensor], scale: float, summed: bool = False) -> None:

@@ -8,30 +8,32 @@ each parameter once.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
+from cudnn_guard.engine import cache
 from cudnn_guard.engine.fault import Fault
-from cudnn_guard.engine.plan import Call, Rank, applied, applied_to_backward
+from cudnn_guard.engine.plan import Call, Plan, Rank, applied_to_backward
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Attempt
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.state import graphs, ranks, trees
+from cudnn_guard.state import graphs, ranks, tensors, trees
 from cudnn_guard.state.backward_pass import BackwardPass
-from cudnn_guard.state.errors import NotApplicable
+from cudnn_guard.state.checksums import Sample
+from cudnn_guard.state.effects.check import Restored, SideEffectCheck
+from cudnn_guard.state.errors import NotApplicable, SideEffect
 from cudnn_guard.state.graphs import Edge, Region
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.output_grads import OutputGradHook, output_edges
-from cudnn_guard.state.rollback import Rollback
 
-APPROXIMATE = "For one step, backward used another forward pass than the loss did, so its gradient is an approximation."
-_TWICE = "Backward changes {}, and a part of it has run twice."
+_DIFFERS = "the model's second forward pass gave another output than the first"
 _ONLY_EXACT: Rank = (True, 0.0)
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "distributed")
 
@@ -74,6 +76,7 @@ class BackwardTarget(ModelTarget):
 
     rerun_action = "Ran the model's forward and backward again"
     _parts: GraphParts | None = None
+    _is_repeatable = False  # whether a second forward pass has been shown to give what the first did
 
     def __init__(self, hook: OutputGradHook, call: ModelCall, backward: BackwardPass, scope: Scope) -> None:
         super().__init__(call, scope)
@@ -81,52 +84,81 @@ class BackwardTarget(ModelTarget):
 
     def check(self, fault: Fault) -> None:
         backward = self._backward
+        self.call.check_repeatable()
         if self._parts is not None:
             return
-        if not backward.accumulates or backward.create_graph or backward.inputs or backward.left_out:
+        if not backward.is_plain:
             raise NotApplicable("only a plain `backward()` can be finished in place")
         parts = split_graph(self._hook, self.call, backward)
         arrived = set(parts.outputs.values()) <= self._hook.grads.keys()
         if not arrived or not parts.loss.leaves.keys() <= backward.tracker.finished():
-            raise NotApplicable("a part of the loss's gradient was lost with the failed pass")
+            raise NotApplicable("a part of the loss's gradient was lost with the failed pass, or was too large to keep")
         kept = trees.tensors([value for _, _, value in self.call.check_repeatable().snapshot.changes()])
         if any(tensor.retains_grad or torch_private.has_gradient_hooks(tensor) for tensor in kept):
             raise NotApplicable("a tensor that was kept from inside the model waits for its gradient")
         self._parts = parts
 
     def ceiling(self, fault: Fault) -> Rank | None:
-        """The loss has seen this forward pass. Where a plan changes it, calling the function again is consistent."""
-        return min(super().ceiling(fault) or _ONLY_EXACT, _ONLY_EXACT) if self.scope.repeatable_steps() else None
+        """The loss has seen this forward pass, so no plan may change it."""
+        return min(super().ceiling(fault) or _ONLY_EXACT, _ONLY_EXACT)
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
         assert self._parts is not None
+        attempt.check_exact()
         if attempt.fault.kind is FaultKind.MEMORY and not self._backward.keep_graph:
             for node in self._parts.inside.nodes:  # the user's `loss` holds the old activations
                 torch_private.release_saved_tensors(node)
-            self.call.release_saves()
         with self.scope.running_backward():  # not another backward pass of the user's
             yield partial(self._run, attempt, self._parts)
 
     def _run(self, attempt: Attempt, parts: GraphParts) -> None:
-        call, rollback, plan = self.call, self.call.check_repeatable(), attempt.plans[-1]
-        with rollback.revisiting(call.arguments), rollback.forward_modes():
-            with call.again(attempt.flag), applied(attempt.plans, self, self.forward) as forward:
-                outputs = trees.tensors(forward())
-            if call.sample and outputs and not call.sample.matches(outputs[0]):
-                if not plan.caveats:
-                    raise NotApplicable("the model's second forward pass gave another output than the first")
-                attempt.flag(APPROXIMATE)
+        try:
+            if not self._is_repeatable and not self.call.index.compiled:
+                self._compare_with_first_run()
+            outputs = self._forward_again(attempt.plans)
+            if self.call.sample and not self.call.sample.matches(outputs[0], tensors.rounding(outputs[:1])):
+                raise NotApplicable(_DIFFERS)
+            used = {place: outputs[place] for place in parts.outputs.values()}
+            del outputs  # such as the logits and the cache beside a loss
+            with applied_to_backward(attempt.plans, self):
+                SideEffectCheck(Restored()).run(partial(self._finish, used, parts))
+        except SideEffect as refusal:
+            self.call.retry_blocker = str(refusal)
+            raise
+
+    def _compare_with_first_run(self) -> None:
+        """The same kernels give the same bits. Less would hide a setting that the program has changed since."""
+        first, plans = self.call.sample, cache.in_force(self)
+        with contextlib.ExitStack() as stack:
+            if not any(plan.by_shape for plan in plans):  # only micro-batches change the kernels, and they need a graph
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing))
+            kept = [plan for plan in plans if plan.by_shape or not plan.saves_memory]
+            # A dispatch mode changes some kernels, and others round differently each time.
+            runs = (self._forward_again(kept, checked=not number)[0] for number in range(3))
+            differs = first and not first.matches(next(runs), 0.0) and not first.matches(second := next(runs), 0.0)
+            if differs and Sample(second).matches(next(runs), 0.0):
+                self.call.retry_blocker = _DIFFERS
+                raise NotApplicable(_DIFFERS)
+        self._is_repeatable = True
+
+    def _forward_again(self, plans: Sequence[Plan[Any]], checked: bool = True) -> list[Tensor]:
+        """The outputs of one more forward pass, which leaves nothing else behind."""
+        rollback = self.call.check_repeatable()
+
+        def from_the_start() -> list[Tensor]:
+            rollback.restore()
+            return trees.tensors(self.forward_with(plans))
+
+        with rollback.revisiting(self.call.arguments), rollback.forward_modes():
+            check = SideEffectCheck(rollback.restored())
+            outputs = check.run(from_the_start) if checked else from_the_start()
+            if check.path.has_compiled_code:  # which has run eagerly
+                del outputs
+                outputs = from_the_start()
         if len(outputs) != self._hook.count:
             raise NotApplicable("the model's second forward pass gave another kind of output")
-        used = {place: outputs[place] for place in parts.outputs.values()}
-        del outputs  # such as the logits and the cache beside a loss
-        before = Rollback(call.index, deep=True).snapshot
-        with applied_to_backward(attempt.plans, self):
-            self._finish(used, parts)
-        changed = [place.describe(key) for place, key, _ in before.changes()]
-        if changed or not before.has_values_of(Rollback(call.index, deep=True).snapshot):
-            attempt.flag(_TWICE.format(changed[0] if changed else "the model's buffers"))
+        return outputs
 
     def _finish(self, outputs: dict[int, Tensor], parts: GraphParts) -> None:
         backward, grads = self._backward, self._hook.grads
@@ -148,3 +180,7 @@ class BackwardTarget(ModelTarget):
 def _communicates(node: torch.autograd.graph.Node) -> bool:
     code = torch_private.python_backward(node)
     return code is not None and any(word in name for name in code.co_names for word in _COLLECTIVES)
+
+
+def _nothing(_: Any) -> Any:
+    return None

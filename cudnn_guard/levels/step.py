@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -15,23 +14,23 @@ from torch.nn import Module
 
 from cudnn_guard.checks import finite
 from cudnn_guard.checks.finite import NonFinite
+from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.fault import Fault, WrongValues
 from cudnn_guard.engine.plan import Call, Plan, Rank, applied
 from cudnn_guard.engine.scope import Scope, StepObserver
 from cudnn_guard.engine.settings import SplitOptions
 from cudnn_guard.engine.target import Address, Attempt, Target
-from cudnn_guard.state import device_memory, tensors, trees
-from cudnn_guard.state.audit import Audit
+from cudnn_guard.state import device_memory, trees
 from cudnn_guard.state.backward_pass import BackwardPass
-from cudnn_guard.state.errors import NotApplicable
+from cudnn_guard.state.effects.check import SideEffectCheck
+from cudnn_guard.state.effects.failure_point import FailurePoint
+from cudnn_guard.state.errors import NotApplicable, Rehearsed, SideEffect
 from cudnn_guard.state.model_call import ModelCall, Signature, current_modes, signature
-from cudnn_guard.state.module_index import alive
-from cudnn_guard.state.places import STEP
-from cudnn_guard.state.reachable import ReachableModules, reads_batches
-from cudnn_guard.state.rollback import Rollback
-from cudnn_guard.state.step_record import Stateful, StepRecord
+from cudnn_guard.state.module_index import is_due
+from cudnn_guard.state.step_record import StepRecord
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.state.user_state import Stateful
 
 UPDATE_INSIDE = (
     "A function with `accumulate=` may be called once for each micro-batch, so it must not update weights. "
@@ -45,8 +44,11 @@ class StepHistory:
 
     state: Sequence[Stateful]
     split_options: SplitOptions | None
+    is_async: bool
+    calls: int = 0
+    python_random: bool = False  # it draws from Python's or NumPy's global generator
     goes_on: bool = True  # it runs a model or a backward pass after its first backward pass
-    reachable: ReachableModules = field(default_factory=ReachableModules)
+    unsplittable: dict[Signature, bool] = field(default_factory=dict)  # the calls whose micro-batches went wrong
     finite: finite.StepCheck = field(default_factory=finite.StepCheck)
 
 
@@ -56,26 +58,17 @@ class StepTarget(Target):
     rerun_action = "Called the function again"
     is_repeating = False
     _attempt: Attempt | None = None
-    _audit: Audit | None = None
-    _events = 0  # starts and ends of model calls and backward passes
-    _audited_events = 0  # as many as the failed attempts have reached
+    _check: SideEffectCheck | None = None
+    _failures: tuple[FailurePoint, ...] = ()  # how far its failed calls have come
+    _progress = 0  # starts and ends of model calls and backward passes
     _checks_gradients = False
-    _failed_loss: tuple[int, Tensor] | None = None  # with the number of its backward pass
 
-    def __init__(
-        self, scope: Scope, function: Callable[..., Any], instance: object, arguments: Arguments, history: StepHistory
-    ) -> None:
-        self.scope, self.owner, self.function, self.arguments, self.history = (
-            scope,
-            scope.site,
-            function,
-            arguments,
-            history,
-        )
-        self._roots = (instance, *arguments[0], *arguments[1].values())
-        self.record = StepRecord(
-            arguments, history.state, history.goes_on, partial(history.reachable.rollback, function, self._roots)
-        )
+    def __init__(self, scope: Scope, function: Callable[..., Any], arguments: Arguments, history: StepHistory) -> None:
+        self.scope, self.owner, self.history = scope, scope.site, history
+        self.function, self.arguments = function, arguments
+        history.calls += 1
+        python_random = history.python_random or is_due(history.calls)
+        self.record = StepRecord(arguments, history.state, history.goes_on, python_random)
         self.observer: StepObserver = self.record  # a plan may put its own in its place
         self._outer, self._model_calls = scope.steps, list[tuple[Module, Signature]]()
         if any(outer.is_repeating for outer in self._outer):
@@ -107,17 +100,17 @@ class StepTarget(Target):
     def finish(self, result: Any) -> Any:
         """The function has returned."""
         record, options = self.record, self.history.split_options
-        self._end_audit()
         if self.scope.settings.check_finite and not record.gradients:
             self._check_finite(trees.tensors(result), None)
         if options is not None and options.accumulate and record.has_updated():  # hand-written SGD fires no hook
             raise RuntimeError(UPDATE_INSIDE)
-        if record.start.snapshot.deep:
-            record.start.learn()
+        if not self.history.python_random:
+            self.history.python_random = record.random.python_has_moved()
         self.history.goes_on = record.went_on
         return result
 
     def examine(self, error: BaseException) -> Fault | None:
+        self._failures = (FailurePoint(error, self._progress),)
         if isinstance(error, NonFinite):
             if error.args[0] is not self:
                 return None
@@ -125,7 +118,7 @@ class StepTarget(Target):
         fault = escalation.examine(error, self.scope, trees.argument_tensors(*self.arguments))
         if fault is not None and fault.model is None and (models := self.models()):
             fault.blame(models[-1], models[-1])
-        if fault is not None and len(self.record.furthest()) > 1:  # what did not help one model may help all together
+        if fault is not None and self.record.model_calls > 1:  # what did not help one model may help all together
             fault.attempts = [plan for plan in fault.attempts if not plan.per_model]
         return fault
 
@@ -138,17 +131,14 @@ class StepTarget(Target):
             raise escalation.escalate(fault, self.scope)
         self.history.finite.accept_divergence()
         try:
-            self._roll_back()
-            with self.history.finite.paused(), self.first() as call:
-                yield call
+            with self.history.finite.paused(), self._repeating(), self.first() as call:
+                yield partial(self._run_async if self.history.is_async else self._run, call)
         except NotApplicable as refusal:
             raise RuntimeError(f"{finite.MESSAGE}, and the function could not run again: {refusal}") from None
 
     # What the engine asks
 
     def check(self, fault: Fault | None = None) -> None:
-        if reads_batches(self.function, self._roots):
-            self.record.block("it takes a batch from an iterator, and a second call would get other inputs")
         self.record.check()
 
     def best_rank(self, fault: Fault) -> Rank | None:
@@ -160,27 +150,22 @@ class StepTarget(Target):
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
-        scope, record = self.scope, self.record
-        self._roll_back()
-        attempt.fault.replayed = True
-        self._attempt, self._audited_events, self._events = attempt, max(self._audited_events, self._events), 0
-        models = [*record.models(), *alive(record.start.snapshot.index.modules)]
-        inputs = trees.argument_tensors(*self.arguments)
-        self._audit = Audit(
-            record.rollbacks(), models, inputs, attempt.flag, [(each, STEP) for each in (self.function, *self._roots)]
-        )
-        scope.checks_all_ops = attempt.fault.silent and attempt.plans[-1].finds_op
+        attempt.check_exact()
+        scope, replayed = self.scope, attempt.fault.replayed
         try:
-            with (
-                self._audit,
-                scope.changed(*(p for p in attempt.plans if p.per_model)),
-                applied([p for p in attempt.plans if p.watches_step or not p.per_model], self, self.call) as call,
-            ):
-                yield partial(self._finishing, call)
+            with self._repeating():
+                attempt.fault.replayed, self._attempt = True, attempt
+                scope.checks_all_ops = attempt.fault.silent and attempt.plans[-1].finds_op
+                own = [plan for plan in attempt.plans if plan.watches_step or not plan.per_model]
+                with scope.changed(*(p for p in attempt.plans if p.per_model)), applied(own, self, self.call) as call:
+                    yield partial(self._run_async if self.history.is_async else self._run, call)
         except NonFinite:
             raise WrongValues(finite.MESSAGE) from None
+        except NotApplicable:
+            attempt.fault.replayed = replayed  # it was stopped before it did anything twice
+            raise
         finally:
-            self._attempt, self._audit, scope.checks_all_ops = None, None, False
+            self._attempt, scope.checks_all_ops = None, False
 
     def addresses(self, plan: Plan[Any]) -> list[Address]:
         if not plan.per_model:
@@ -200,90 +185,92 @@ class StepTarget(Target):
     # What the guard sees inside the call
 
     def see_model(self, call: ModelCall) -> None:
-        self.history.reachable.note_call(call.index.modules[0])
         if self._attempt is not None:
-            if self.observer is self.record and all(module is not call.module for module, _ in self._model_calls):
-                self._resume_model(call, self._attempt)
             self._model_calls.append((call.module, call.signature))
-        self._count_event()
+            if self._attempt.fault.kind is FaultKind.MEMORY:
+                self.record.gradients.let_go()
+        self._advance(by_model=True)
+        if self._check is not None and (restored := self.record.restored_models.pop(id(call.module), None)):
+            self._check.allow(restored)
         self.observer.see_model(call)
 
     def after_model(self) -> None:
-        self._count_event()
+        self._advance(by_model=True)
 
     def before_backward(self, backward: BackwardPass) -> None:
-        if self._failed_loss is not None and self._failed_loss[0] == len(self.record.gradients) + 1:
-            self._flag_another_loss(self._failed_loss[1], backward.roots[0])
-        self._count_event()
+        self._advance()
         # A GradScaler skips the update, and overflows as a matter of course.
         self._checks_gradients = self.scope.settings.check_finite and not backward.has_scaled_loss()
         self.record.copies_gradients = self._checks_gradients
         self.observer.before_backward(backward)
 
     def backward_failed(self, backward: BackwardPass) -> None:
-        if self._failed_loss is None and isinstance(loss := backward.roots[0], Tensor) and loss.numel() == 1:
-            self._failed_loss = len(self.record.gradients), loss.detach()
         self.observer.backward_failed(backward)
 
     def after_backward(self, backward: BackwardPass) -> None:
         if self._checks_gradients and self.observer is self.record:
             self._check_finite([leaf.grad for leaf in backward.tracker.leaves if leaf.grad is not None], backward)
-        self._count_event()
+        self._advance()
         self.observer.after_backward(backward)
 
     def see_update(self) -> None:
         if self.history.split_options is not None and self.history.split_options.accumulate:
             raise RuntimeError(UPDATE_INSIDE)
+        if self._check is not None:
+            self._check.release("makes an update")
         if self._attempt is not None:  # the function may be a whole epoch, which must not count as one long retry
-            self._end_audit()
             self._attempt.succeed()
             self.scope.imposed, self.scope.guards_all_ops, self.scope.checks_all_ops = (), False, False
             self._attempt, self.is_repeating = None, False
         self.record.block("it has made an update")
 
-    def _finishing(self, call: Call) -> Any:
-        result = call()
-        return self._finish_later(result) if inspect.iscoroutine(result) else self.finish(result)
+    # Calling it again
 
-    async def _finish_later(self, result: Awaitable[Any]) -> Any:
-        return self.finish(await result)
+    @contextlib.contextmanager
+    def _repeating(self) -> Iterator[None]:
+        """Roll back, and prepare the check. A call that fails beyond the earlier ones is the one to get past next."""
+        try:
+            with self.record.rolled_back() as restored:
+                self.is_repeating, self._model_calls, self._progress = True, [], 0
+                for outer in self._outer:
+                    outer.record.block("a guarded function inside it has been called again")
+                self._check = check = SideEffectCheck(restored, self._failures)
+                try:
+                    yield
+                except BaseException as error:
+                    self._failures += (FailurePoint(error, self._progress),) if check.has_ended else ()
+                    raise
+        except SideEffect as refusal:
+            self.record.block(str(refusal))
+            self.record.check()
+        finally:
+            self._check = None
 
-    def _roll_back(self) -> None:
-        self.check()
+    def _run(self, call: Call) -> Any:
+        assert self._check is not None
+        with contextlib.suppress(Rehearsed):
+            return self.finish(self._check.run(call))
+        self._end_rehearsal()
+        return self.finish(call())
+
+    async def _run_async(self, call: Call) -> Any:
+        assert self._check is not None
+        with contextlib.suppress(Rehearsed):
+            return self.finish(await self._check.run_async(call()))
+        self._end_rehearsal()
+        return self.finish(await call())
+
+    def _end_rehearsal(self) -> None:
+        self._check, self._model_calls, self._progress = None, [], 0
         self.record.roll_back()
-        self.is_repeating, self._model_calls = True, []
-        for outer in self._outer:
-            outer.record.block("a guarded function inside it has been called again")
 
-    def _count_event(self) -> None:
-        self._events += 1
-        if self._events > self._audited_events:
-            self._end_audit()
-
-    def _end_audit(self) -> None:
-        if self._audit is not None:
-            self._audit.conclude()
-
-    def _resume_model(self, call: ModelCall, attempt: Attempt) -> None:
-        """A model's snapshot is from its call, so what the function does to it ahead of that has been done twice."""
-        _, first = self.record.first_calls.get(id(call.module), (None, None))
-        if first is None or call.rollback is None:
-            return
-        if first.snapshot.restore_constants():
-            call.rollback = Rollback(call.index, call.rollback.snapshot.deep, call.rollback.arguments)
-        for place, key, new in first.snapshot.changes():
-            old = place.saved.get(key)
-            if isinstance(new, Tensor) and not (isinstance(old, Tensor) and tensors.close(old, new, 0.0)):
-                name = place.describe(key)
-                attempt.flag(f"The function changes {name} before the model's call, and has done so twice.")
-
-    def _flag_another_loss(self, first: Tensor, second: Tensor) -> None:
-        """The function's own counters are not rolled back. That matters where they steer it, as a schedule does."""
-        attempt, audit = self._attempt, self._audit
-        if attempt is None or audit is None or self.observer is not self.record or attempt.plans[-1].rank[0]:
-            return
-        if (changed := audit.changed_numbers()) and not tensors.close(first, second, tensors.rounding([first])):
-            attempt.flag(f"The function has changed {changed[0]} twice, and its second loss differs from the first.")
+    def _advance(self, by_model: bool = False) -> None:
+        """Micro-batches have a stricter check of their own, so they come no further than the failed call."""
+        check = self._check
+        if self.observer is self.record and not (by_model and check is not None and check.is_in_compiled_code()):
+            self._progress += 1
+            if check is not None:
+                check.advance()
 
     def _check_finite(self, found: list[Tensor], backward: BackwardPass | None) -> None:
         record, check = self.record, self.history.finite

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -16,23 +18,28 @@ from cudnn_guard.engine.best_effort import log_own_failure
 from cudnn_guard.engine.plan import Call, Plan
 from cudnn_guard.engine.settings import MicroBatch, SplitOptions
 from cudnn_guard.levels.step import StepTarget
-from cudnn_guard.microbatch import step_batches
+from cudnn_guard.microbatch import loss_terms, step_batches
+from cudnn_guard.microbatch.loss_terms import Term
 from cudnn_guard.microbatch.probe import BATCH_NORM, CHANCE
 from cudnn_guard.microbatch.running_stats import RunningStats
-from cudnn_guard.microbatch.verification import HOOKS
-from cudnn_guard.state import ranks
+from cudnn_guard.state import ranks, tensors, threads
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.checksums import Checksum
-from cudnn_guard.state.errors import NotApplicable
+from cudnn_guard.state.effects import check as effects
+from cudnn_guard.state.effects.check import Restored, SideEffectCheck
+from cudnn_guard.state.effects.path import Path
+from cudnn_guard.state.errors import NewPath, NotApplicable, SideEffect
 from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.module_index import index_of, training_norms
-from cudnn_guard.state.places import Source
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
+from cudnn_guard.state.weak import put_bounded
 
 _EDITS = "with `accumulate=`, it must leave the gradients alone after backward: clip and clear them outside"
-_STATE = "The model's state advances once for each micro-batch, not once for the batch."
+_STATE = "the model's state would advance once for each micro-batch, and not once for the batch"
+_NO_MEAN = "its loss is no single mean whose micro-batches can be weighted; `split=` can give their weights"
+_NO_SUM = 'its loss is no sum over the batch, as `accumulate="sum"` says'
 
 
 @dataclass
@@ -40,9 +47,11 @@ class Accumulated(Plan[StepTarget]):
     """A step as so many calls, whose gradients add up."""
 
     remedy = "split_batch"
-    saves_memory = by_shape = True
+    saves_memory = by_shape = adoptable = True
 
     count: int
+    is_optional: bool = field(default=False, compare=False)  # host memory can carry the whole batch in its place
+    path: Path | None = field(default=None, compare=False)  # that its checked calls have taken
 
     def __str__(self) -> str:
         return f"{self.count} micro-batches"
@@ -59,15 +68,27 @@ class Accumulated(Plan[StepTarget]):
 
     def _run(self, whole: Call, step: StepTarget) -> Any:
         try:
-            step.observer = accumulation = _Accumulation(self, step)
-            return accumulation.run()
+            with effects.paused():  # its own check is stricter than that of a second call
+                result = self._accumulate(step)
         except NotApplicable:
             if step.is_repeating:
                 raise
-            self.refused = True  # this batch does not behave as the earlier ones did
+            self.refused = True  # it has not been tried, or this batch does not behave as the earlier ones did
+            put_bounded(step.history.unsplittable, step.shape, True)
+        else:
+            if self.unreported is not None:
+                self.conclude(step)
+                report.first_use(self, step.scope)
+            return result
         finally:
             step.observer = step.record
         return whole()
+
+    def _accumulate(self, step: StepTarget) -> Any:
+        if self.path is not None:
+            with contextlib.suppress(NewPath):
+                return _Accumulation(self, step, follows=True).run()
+        return _Accumulation(self, step, follows=False).run()
 
 
 def split(step: StepTarget, count: int) -> list[MicroBatch]:
@@ -101,14 +122,21 @@ def may_be_inexact(models: Iterable[Module]) -> bool:
 class _Accumulation:
     """One run through all micro-batches. If one fails, everything is taken back."""
 
-    def __init__(self, plan: Accumulated, step: StepTarget) -> None:
-        self._plan, self._step, self._log = plan, step, step.record.gradients
+    def __init__(self, plan: Accumulated, step: StepTarget, follows: bool) -> None:
+        """It `follows` the path of earlier calls, or else it is checked for side effects."""
+        self._plan, self._step, self._log, self._follows = plan, step, step.record.gradients, follows
+        step.observer = self
         self._options = step.history.split_options or SplitOptions()
         self._parts = split(step, plan.count)
-        whole = step.record.furthest()
-        self._whole_signature = whole[0].signature if whole else None  # of the first model call, when it failed
+        self._whole_signature = step.record.first_signature  # of the first model call, when it failed
+        self._check: SideEffectCheck | None = None
+        self._path = Path()
+        self._is_alone = not threads.are_others_running()
+        self._first_terms: list[list[Term]] = []  # of each backward pass of the first micro-batch
+        self._passes = 0  # in this micro-batch
+        self._weights: list[float] = []  # that the micro-batches have in the whole batch's loss
+        self._losses: list[Tensor] = []
         self._gradients: Checksum | None = None
-        self._scale = 1.0
         self._starts: dict[int, Rollback] = {}  # by the model's id
         self._statistics: list[tuple[RunningStats, list[FlatCopy]]] = []
         self._leaves: dict[int, Tensor] = {}
@@ -116,41 +144,45 @@ class _Accumulation:
         self._sums: dict[int, Tensor] = {}  # those of the finished micro-batches, out of the reach of `zero_grad`
 
     def run(self) -> Any:
-        random, weights, options = RandomState.capture(), [float(weight) for _, _, weight in self._parts], self._options
+        random, given = RandomState.capture(python=False), [float(weight) for _, _, weight in self._parts]
         try:
-            results = [self._run_part(part, sum(weights)) for part in self._parts]
-            if not random.is_current():
+            results = [self._run_part(part) for part in self._parts]
+            if self._is_alone and not random.is_current():
                 self._flag(CHANCE)
-            for start in self._starts.values() if self._step.is_repeating else ():
-                sources = {place.origin.source for place, _, _ in start.snapshot.changes()}
-                if not start.snapshot.has_values_of(
-                    Rollback(start.snapshot.index, deep=True).snapshot, statistics_too=False
-                ):
-                    sources.add(Source.MODEL)
-                for source in sources:
-                    self._flag(HOOKS if source is Source.HOOK else _STATE)
-            merge = options.merge or partial(step_batches.merge_rows, accumulate=options.accumulate)
-            result = merge(results, weights)
-        except BaseException:
+            for start in () if self._follows else self._starts.values():
+                if any(start.snapshot.changes()) or start.snapshot.tensors_have_changed(statistics_too=False):
+                    raise NotApplicable(_STATE)
+            result = self._merge(results, given)
+        except BaseException as error:
             self._take_back(random)
+            if isinstance(error, SideEffect):  # it rules out micro-batches, but not one more call
+                raise NotApplicable(f"with `accumulate=` or `split=`, {error}") from None
             raise
+        if not self._follows:
+            self._plan.path = self._plan.path or Path()
+            self._plan.path.add(self._path)
         for statistics, _ in self._statistics:
             statistics.write()
         with torch.no_grad():
             for key, leaf in self._leaves.items():
                 earlier, new = self._earlier.get(key), self._sums.get(key)
+                if new is not None and self._weights != given:
+                    new.mul_(sum(given) / sum(self._weights))
                 leaf.grad = new if earlier is None else earlier if new is None else earlier.add_(new)
         return result
 
     def see_model(self, call: ModelCall) -> None:
         if not self._starts and call.signature == self._whole_signature:
             raise NotApplicable("splitting its arguments does not make the model's batch any smaller")
-        if id(call.module) in self._starts or call.rollback is None:
+        if call.rollback is None:
+            raise NotApplicable(call.retry_blocker)
+        is_new = id(call.module) not in self._starts
+        if is_new:
+            self._starts[id(call.module)] = call.rollback if self._follows else Rollback(index_of(call.module, True))
+        if self._check is not None:
+            self._check.allow(self._starts[id(call.module)].restored(random=False))
+        if not is_new:
             return
-        repeating = self._step.is_repeating
-        self._starts[id(call.module)] = (
-            Rollback(index_of(call.module, fresh=True), deep=True) if repeating else call.rollback
-        )
         if training_norms(call.module):
             self._flag(BATCH_NORM)
         statistics = RunningStats([call.index])
@@ -172,24 +204,27 @@ class _Accumulation:
                     self._earlier[key], leaf.grad = leaf.grad, None
             if key in self._sums:
                 leaf.grad = self._sums.pop(key)
-        if self._scale != 1:
-            backward.grads = tuple(None if grad is None else grad * self._scale for grad in backward.grads)
+        self._weigh(backward)
+        if self._options.accumulate == "mean":
+            scale = self._weights[-1] / sum(weight for _, _, weight in self._parts)
+            backward.grads = tuple(None if grad is None else grad * scale for grad in backward.grads)
 
     def backward_failed(self, backward: BackwardPass) -> None:
         """`run` takes everything back by itself."""
 
     def after_backward(self, backward: BackwardPass) -> None:
-        if self._step.is_repeating:  # not every edit shows in a version counter, but this check synchronises
+        if not self._follows:  # not every edit shows in a version counter, but this check synchronises
             self._gradients = Checksum(leaf.grad for leaf in self._leaves.values() if leaf.grad is not None)
 
-    def _run_part(self, part: MicroBatch, total: float) -> Any:
+    def _run_part(self, part: MicroBatch) -> Any:
         args, kwargs, weight = part
-        self._scale = weight / total if self._options.accumulate == "mean" else 1.0
+        self._weights.append(float(weight))
+        self._passes = 0
         for _, start in self._statistics:
             for copy in start:
                 copy.restore()
         self._gradients = None
-        result = self._step.function(*args, **kwargs)
+        result = self._call(partial(self._step.function, *args, **kwargs))
         if self._log.was_edited_since() or (self._gradients and not self._gradients.is_current()):
             raise NotApplicable(_EDITS)
         self._log.next_micro_batch()
@@ -200,8 +235,51 @@ class _Accumulation:
             statistics.add(weight)
         return result
 
+    def _call(self, call: Call) -> Any:
+        if self._follows and self._plan.path is not None:
+            return effects.follow(self._plan.path, call)
+        weights = (p for start in self._starts.values() for p in start.snapshot.index.parameters())
+        restored = Restored({id(torch.default_generator)}) if self._is_alone else Restored(why_not=OTHER_THREADS)
+        restored.gradients = tensors.storages(weight.grad for weight in weights if weight.grad is not None)
+        self._check = check = SideEffectCheck(restored, splits_batch=True)
+        try:
+            return check.run(call)
+        finally:
+            self._check = None
+            self._path.add(check.path)
+
+    def _weigh(self, backward: BackwardPass) -> None:
+        """A mean has the weight of what it divides by, which may not be the number of rows."""
+        roots, is_first = backward.roots, len(self._weights) == 1
+        terms = [term for root in roots for term in loss_terms.terms_of(root, bool(self._starts))]
+        self._first_terms += [terms] if is_first else []
+        first = self._first_terms[self._passes] if self._passes < len(self._first_terms) else []
+        self._passes += 1
+        if self._options.accumulate == "sum":
+            if not loss_terms.adds_up(terms, first):
+                raise NotApplicable(_NO_SUM)
+            return
+        if (ratio := loss_terms.ratio(terms, first)) is None:
+            if self._options.split is None or any(term.denominator == 0 for term in terms):
+                raise NotApplicable(_NO_MEAN)
+        elif not math.isclose(weight := self._weights[0] * ratio, self._weights[-1], rel_tol=1e-5):
+            if self._passes > 1:
+                raise NotApplicable(_NO_MEAN)
+            self._weights[-1] = weight
+        self._losses += [roots[0].detach().sum()] if self._passes == 1 and isinstance(roots[0], Tensor) else []
+
+    def _merge(self, results: list[Any], given: list[float]) -> Any:
+        options, losses = self._options, None
+        if self._weights != given:
+            if options.merge is not None:
+                raise NotApplicable("its loss is no mean over the weights that `merge` would be given")
+            losses = step_batches.Losses(list(map(float, self._losses)), self._weights)
+        return (options.merge or partial(step_batches.merge_rows, accumulate=options.accumulate, losses=losses))(
+            results, given
+        )
+
     def _flag(self, caveat: str) -> None:
-        if self._step.scope.settings.exact_only:
+        if self._step.scope.settings.exact_only or self._plan.is_optional:
             raise NotApplicable(retry.not_exact(self._plan, caveat))
         report.add_caveat(self._plan, caveat, self._step.scope)
 
@@ -211,5 +289,6 @@ class _Accumulation:
         for key, leaf in self._leaves.items():
             leaf.grad = self._earlier.get(key)
         for start in reversed(self._starts.values()):
-            start.snapshot.restore()
-        random.restore()
+            start.restore(random=False)
+        if self._is_alone:
+            random.restore()

@@ -41,8 +41,7 @@ class Check(enum.IntEnum):
     """How each call in micro-batches has to be checked."""
 
     NONE = 0
-    SCALARS = 1  # by the values that reach Python; only where those differ, as in ALWAYS
-    ALWAYS = 2  # against a second run, in which each row has other neighbours
+    ALWAYS = 1  # against a second run, in which each row has other neighbours
 
 
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
@@ -62,6 +61,13 @@ _REDUCTIONS = {
     ),
 }
 _LIMITS = ("lt", "le", "gt", "ge", "clamp", "clamp_max", "minimum")
+_SELECTIONS = ("nonzero", "masked_select", "unique", "_unique")  # their results' shapes depend on values
+# They look at a mask to find a faster kernel, with the same result.
+_MASK_HELPERS = (
+    *("transformers.masking_utils", "transformers.modeling_attn_mask_utils"),
+    *("transformers.modeling_flash_attention_utils", "transformers.modeling_utils"),
+)
+_READS_STATISTIC = "its Python code reads a sum or another statistic of the whole batch"
 _TORCH = torch.__path__[0]
 
 
@@ -70,7 +76,7 @@ class AcrossRows:
 
     def __init__(self, sites: frozenset[Site] = frozenset()) -> None:
         self.extents: defaultdict[Site, set[float]] = defaultdict(set)
-        self.items = 0  # values that Python has read one by one
+        self.items = 0  # values that Python has read, or that have decided a shape
         self.check = Check.NONE
         self._sites = sites
         self._reduced: dict[int, Reduced] = {}  # by storage
@@ -83,7 +89,11 @@ class AcrossRows:
 
     def see(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = torch_private.op_name(op).partition("::")[2].removesuffix("_")
-        self.items += name == torch_private.ITEM
+        selects = name.startswith(_SELECTIONS) or (name == "index" and _has_mask(args[1]))
+        if selects or name in (torch_private.ITEM, "equal", "allclose"):
+            if only_chooses_a_kernel():
+                return
+            self.items += args[0].numel() if selects else 1
         if name == torch_private.PACK_SEQUENCE:  # which trims to the longest row
             self.check = Check.ALWAYS
         kind = self._inherited(op, name, args, kwargs) if self._reduced else 0
@@ -96,18 +106,26 @@ class AcrossRows:
                 counts = name in ("sum", *_SCATTERED_SUMS) and not args[0].is_floating_point()
                 own, result = Reduced.COUNT if counts else _REDUCTIONS[name], result[1] if name == "sort" else result
                 kind = max(kind, own)
-                self.check = max(self.check, (Check.NONE, Check.SCALARS, Check.ALWAYS)[own - 1])
+                self.check = max(self.check, Check.ALWAYS if own is Reduced.STATISTIC else Check.NONE)
         for key in tensors.storages(trees.tensors(result)) if kind or self._reduced else ():
             if kind:
                 self._reduced[key] = Reduced(kind)
             elif key not in tensors.storages(trees.tensors(args)):
                 self._reduced.pop(key, None)
 
+    def see_tensor(self, tensor: Tensor) -> None:
+        """Its values go to Python whole."""
+        if self._kind(tensor) in (Reduced.COUNT, Reduced.STATISTIC):
+            raise MixesRows(_READS_STATISTIC)
+        self.items += tensor.numel()
+
     def _inherited(self, op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         kinds = [self._kind(tensor) for tensor in trees.tensors((args, kwargs))]
         kind = max(kinds, default=0)
         if name == torch_private.ITEM and kind in (Reduced.COUNT, Reduced.STATISTIC):
-            raise MixesRows("its Python code reads a sum or another statistic of the whole batch")
+            raise MixesRows(_READS_STATISTIC)
+        if kinds.count(Reduced.EXTREME) > 1:  # `max - min` of the whole batch may be that of none of its parts
+            return Reduced.STATISTIC
         if kind != Reduced.COUNT:
             return kind
         if name in ("eq", "ne") and args[0].numel() == 1:  # `mask.sum() == mask.numel()` is a way to say `all`
@@ -125,10 +143,25 @@ class AcrossRows:
 
 def caller() -> tuple[object, int]:
     """The instruction outside torch and the guard that has led here."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = _calling_frame()
+    return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def only_chooses_a_kernel() -> bool:
+    """Whether the code that reads a value here is known to give the same result whatever it finds."""
+    frame = _calling_frame()
+    return frame is not None and frame.f_globals.get("__name__") in _MASK_HELPERS
+
+
+def _calling_frame() -> FrameType | None:
+    frame: FrameType | None = sys._getframe(2)
     while frame is not None and (tracebacks.is_ours(frame) or frame.f_code.co_filename.startswith(_TORCH)):
         frame = frame.f_back
-    return (None, 0) if frame is None else (frame.f_code, frame.f_lasti)
+    return frame
+
+
+def _has_mask(indices: list[Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
 def _extent(op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> float | None:

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from cudnn_guard.state import tensors, trees
-from cudnn_guard.state.places import is_constant
 
 SAMPLES = -1  # a list with one item for each row
 
@@ -103,7 +102,7 @@ def agree(first: Any, second: Any, tolerance: float) -> bool:
 def _leaves_agree(first: Any, second: Any, tolerance: float) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return tensors.close(first, second, tolerance)
-    return first is second or (is_constant(first) and type(first) is type(second) and first == second)
+    return first is second or (trees.is_constant(first) and type(first) is type(second) and first == second)
 
 
 def _narrow(tensor: Tensor, dim: int, rows: range, batch: int) -> Tensor:

@@ -5,47 +5,43 @@ Each micro-batch fills its own copy. The copies are joined as a part of the outp
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.state import trees
 from cudnn_guard.state.arguments import ArgumentState, holder_of
-from cudnn_guard.state.module_index import ModuleIndex
 from cudnn_guard.state.snapshot import Snapshot
 from cudnn_guard.state.trees import Arguments
 
 Filled = dict[int | str, Any]  # by an argument's position or name, its key in the output
 
 
-@contextlib.contextmanager
-def watching(arguments: Arguments) -> Iterator[Callable[[Any], Filled]]:
-    """Around a run on a copy of the arguments, whose output goes to the function. Any other change would be lost."""
-    given = _by_key(arguments)
-    states = {key: ArgumentState(((value,), {}), trees.tensors(value)) for key, value in given.items()}
-    empty = {key for key, value in given.items() if not any(t.dim() and t.numel() for t in trees.tensors(value))}
-    reached = Snapshot(ModuleIndex([]), thorough=True, more=[each for s in states.values() for each in s.others])
+class FillWatch:
+    """Made ahead of a run on a copy of the arguments. Any other change to them than a filling would be lost."""
 
-    def find(output: Any) -> Filled:
+    def __init__(self, arguments: Arguments) -> None:
+        self._given = given = _by_key(arguments)
+        self._states = {key: ArgumentState(((value,), {}), trees.tensors(value)) for key, value in given.items()}
+        self._empty = {key for key in given if not any(t.dim() and t.numel() for t in trees.tensors(given[key]))}
+
+    def containers(self) -> set[int]:
+        return {key for state in self._states.values() for key in state.ids_of([*state.plain, *state.caches])}
+
+    def find(self, output: Any) -> Filled:
+        given, states = self._given, self._states
         returned = {id(child): key for key, child in (trees.branches(output) or {}).items()}
         changed = [key for key, state in states.items() if state.have_changed()]
-        kept = (key in empty and id(given[key]) in returned and not states[key].versions.changed() for key in changed)
-        if not all(kept) or any(reached.changes()) or reached.written():
+        if any(k not in self._empty or id(given[k]) not in returned or states[k].versions.changed() for k in changed):
             raise Unsplittable("it changes its inputs in place")
         return {key: returned[id(given[key])] for key in changed}
-
-    try:
-        yield find
-    finally:
-        reached.restore()  # generators and callbacks are not copied with the rest
 
 
 def check_apart(arguments: Arguments, filled: Filled, snapshot: Snapshot) -> None:
     """A module that reaches the original in another way would not find there what it has put into the copy."""
     given = _by_key(arguments)
-    own = {id(place.holder) for place in ArgumentState((tuple(given[key] for key in filled), {}), []).places}
-    if own and any(id(place.holder) in own for place in snapshot.places):
+    own = FillWatch((tuple(given[key] for key in filled), {})).containers()
+    values = (value for _, container in snapshot.containers() for value in container.saved.values()) if own else ()
+    if not own.isdisjoint(map(id, values)):
         raise Unsplittable("it fills an argument that is also a part of its state")
 
 

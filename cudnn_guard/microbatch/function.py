@@ -16,6 +16,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
 from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
@@ -25,25 +26,26 @@ from cudnn_guard.engine.plan import Call, Plan, applied
 from cudnn_guard.engine.scope import SavedScope, Scope, run_in_model
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import dry_run_backward
-from cudnn_guard.levels.resume_backward import APPROXIMATE
 from cudnn_guard.microbatch import batch_dims, counts, filled, headroom, probe_run
+from cudnn_guard.microbatch.across_rows import Check
 from cudnn_guard.microbatch.grad_sums import GradSums
 from cudnn_guard.microbatch.probe import Verdict
 from cudnn_guard.microbatch.running_stats import RunningStats
 from cudnn_guard.microbatch.verification import Verifier
 from cudnn_guard.state import device_memory, graphs, tensors, trees
-from cudnn_guard.state.arguments import ArgumentState
 from cudnn_guard.state.checksums import Sample
+from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import index_of
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
 from cudnn_guard.state.trees import Arguments
 
 Gradients = Sequence[Tensor | None]
 Graph = tuple[list[Tensor], list[Tensor]]  # a micro-batch's inputs and outputs
 
-NOT_REPEATED = (
-    "A recomputation in backward gave other values than the forward pass, so the gradient is an approximation."
+_NOT_REPEATED = (
+    "CUDA out of memory, and micro-batches cannot cure it: backward runs their forward pass again, which has given "
+    "other values this time. The program may have changed a setting in between."
 )
 
 
@@ -52,8 +54,6 @@ class Owner(Protocol):
 
     count: int
     headroom: headroom.Headroom
-
-    def flag(self, caveat: str, scope: Scope) -> None: ...
 
 
 class MicroBatchCall:
@@ -65,32 +65,32 @@ class MicroBatchCall:
         self.module, self._run, self.verdict, self.owner = module, run, verdict, owner
         self.parts = batch_dims.divide(verdict.batch, count)
         self._saved_scope, self._guards_ops = SavedScope(scope), torch_private.ops_are_intercepted()
-        self.rollback = Rollback(index_of(module, fresh=True), deep=True)
+        self.rollback = Rollback(index_of(module, fresh=True))
         self._randoms = {0: self.rollback.random}  # by a micro-batch's first row
         self._stats: headroom.AllocatorStats | None = None  # at the end of forward
         self._may_keep = scope.retrying is None and not scope.dry_run and scope.settings.allows("release_memory")
         self._samples: dict[range, Sample] = {}
+        self._numbers: list[float] | None = None  # that the first micro-batch has computed with
+        self.is_repeatable, self._was_alone = True, self.rollback.is_alone
 
-    def forward(self, arguments: Arguments, first_use: bool, exact: bool) -> Any:
+    def forward(self, arguments: Arguments, first_use: bool) -> Any:
         """At the `first_use`, one micro-batch also runs backward, so that a size that will not fit fails here."""
         filled.check_apart(arguments, self.verdict.filled, self.rollback.snapshot)
-        return filled.write_back(arguments, self.verdict.filled, self._forward(arguments, first_use, exact))
+        return filled.write_back(arguments, self.verdict.filled, self._forward(arguments, first_use))
 
-    def _forward(self, arguments: Arguments, first_use: bool, exact: bool) -> Any:
-        device_memory.dispensable.clear()  # an earlier call's graph has the room that these need
+    def _forward(self, arguments: Arguments, first_use: bool) -> Any:
+        device_memory.dispensable.entries.clear()  # an earlier call's graph has the room that these need
         torch.clear_autocast_cache()  # its casts are nodes of an earlier call's graph
         verdict, statistics = self.verdict, RunningStats([self.rollback.snapshot.index])
         inputs = trees.tensors(arguments)
-        self._given = ArgumentState(arguments, inputs)  # for the generators among them
         self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
         self._input_spans = list(batch_dims.spans(arguments, verdict.inputs))
-        verifier = Verifier(verdict, self.rollback, exact)
+        verifier = Verifier(verdict, self.rollback)
         whole: Any = None
         leaves: dict[int, Tensor] = {}
         learns: list[bool] = []
         for rows in self.parts:
-            with verifier.watching():
-                output, found, flags = self._forward_part(arguments, rows, first_use, verifier)
+            output, found, flags = self._forward_part(arguments, rows, first_use, verifier)
             verifier.see_output(output)
             whole = batch_dims.insert(whole, output, verdict.outputs, rows, verdict.batch)
             del output
@@ -98,7 +98,7 @@ class MicroBatchCall:
             learns += flags
             statistics.add(len(rows))
         statistics.write()
-        verifier.conclude(whole, len(self.parts), partial(self._run_again, arguments))
+        verifier.conclude(whole, len(self.parts), partial(self._prepare, arguments))
         self._stats = self._stats and headroom.read(self._stats.device)  # what that has allocated is not the loss's
         if not any(learns):
             return whole
@@ -112,7 +112,9 @@ class MicroBatchCall:
     ) -> tuple[Any, dict[int, Tensor], list[bool]]:
         part, own = self._select(arguments, rows, attached=False)
         first_node = probe_run.next_node_number(self.module)
-        output = self._call(part, rows.start, hooks_state=verifier.exact)
+        self._rewind(rows.start)
+        with self._numbers_noted() if not rows.start else contextlib.nullcontext(self._numbers) as self._numbers:
+            output = verifier.run(partial(self._call, part), len(rows))
         outputs = trees.tensors(output)
         if not rows.start:
             verifier.see_graph(graphs.explore(graphs.edges(outputs)), first_node)
@@ -123,14 +125,15 @@ class MicroBatchCall:
             if rows == self.parts[-1]:
                 self._stats = headroom.read_for((*outputs, *leaves.values()))
                 if self._may_keep and not first_use and self._stats and self.owner.headroom.allows(self._stats):
-                    device_memory.dispensable[self] = own, outputs
+                    device_memory.dispensable.put(self, (own, outputs))
         for tensor in own:
             leaves.pop(id(tensor), None)
         return trees.map_tensors(Tensor.detach, output), leaves, [tensor.requires_grad for tensor in outputs]
 
-    def _run_again(self, arguments: Arguments, rows: Sequence[int]) -> Any:
+    def _prepare(self, arguments: Arguments, rows: Sequence[int]) -> Call:
         part = batch_dims.select(arguments, self.verdict.inputs, rows, self.verdict.batch)
-        return trees.map_tensors(Tensor.detach, self._call(part, 0))
+        self._rewind(0)
+        return lambda: trees.map_tensors(Tensor.detach, self._call(part))
 
     def _whole_flags(self, flags: list[bool]) -> list[bool]:
         """Which tensors of the whole output have a graph, from those of the micro-batches' outputs in their order."""
@@ -146,9 +149,13 @@ class MicroBatchCall:
         part = trees.map_tensors(partial(_alias, attached=attached), part)
         return part, trees.tensors(part)
 
-    def _call(self, part: Arguments, first_row: int, hooks_state: bool = True, guards_ops: bool = False) -> Any:
-        self.rollback.restore(random=False, hooks_state=hooks_state)
-        self._given.restore_generators()
+    def _rewind(self, first_row: int) -> None:
+        self.rollback.restore(random=False)
+        if not self.rollback.is_alone:  # then it changes nothing, unless that thread has started after the check
+            if self._was_alone and (any(self.rollback.snapshot.changes()) or self.verdict.draws):
+                self.is_repeatable = False
+                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {OTHER_THREADS}.")
+            return
         if first_row not in self._randoms:
             # Python's and NumPy's numbers are drawn once for a batch, or the probe would have failed.
             first = self._randoms[0]
@@ -156,8 +163,17 @@ class MicroBatchCall:
                 RandomState.capture(python=False), python=first.python, numpy=first.numpy
             )
         self._randoms[first_row].restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
+
+    def _call(self, part: Arguments, guards_ops: bool = False) -> Any:
         part = filled.with_copies(part, self.verdict.filled)
         return run_in_model(self._run, part, guards_ops=self._guards_ops or guards_ops)
+
+    @contextlib.contextmanager
+    def _numbers_noted(self) -> Iterator[list[float]]:
+        """A small change to a setting may hide in the output's rounding, but not in these."""
+        mode = _Numbers()
+        with mode if torch.is_grad_enabled() and not self.verdict.is_compiled else contextlib.nullcontext():
+            yield mode.values
 
     def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
         if self._stats is not None:
@@ -178,7 +194,8 @@ class MicroBatchCall:
         arguments = trees.copy_tree(self._skeleton, lambda _: next(inputs))
         sums = GradSums(saved, self._input_spans, self.verdict.batch)
         with self.rollback.revisiting(arguments), torch_private.gradient_hooks_muted(sums.leaves):
-            kept: Graph | None = device_memory.dispensable.pop(self, None)
+            kept: Graph | None = device_memory.dispensable.get(self)
+            device_memory.dispensable.entries.pop(id(self), None)
             # That graph is attached to no input, and its operations may not be guarded.
             if torch.is_grad_enabled() or scope.guards_all_ops or count != len(self.parts):
                 kept = None
@@ -192,9 +209,14 @@ class MicroBatchCall:
         attached = torch.is_grad_enabled()
         with self.rollback.forward_modes():
             part, own = self._select(arguments, rows, attached)
-            outputs = trees.tensors(self._call(part, rows.start, guards_ops=scope.guards_all_ops))
-            if rows in self._samples and not self._samples[rows].matches(outputs[0]):
-                self.owner.flag(NOT_REPEATED, scope)
+            self._rewind(rows.start)
+            with self._numbers_noted() as numbers:
+                outputs = trees.tensors(self._call(part, scope.guards_all_ops))
+            sample, rounding = self._samples.get(rows), tensors.rounding(outputs[:1])
+            differs = not rows.start and self.verdict.check is Check.NONE and numbers != self._numbers
+            if differs or (sample is not None and not sample.matches(outputs[0], rounding)):
+                self.is_repeatable = False
+                raise torch.cuda.OutOfMemoryError(_NOT_REPEATED)
         return own, outputs
 
     def _add(self, graph: Graph, rows: range, grads: Gradients, sums: GradSums) -> None:
@@ -222,6 +244,10 @@ class MicroBatchBackward(Target):
         self.call, self.scope, self.owner = call, scope, call.module
         self.run = partial(call.sum_gradients, saved, grads, scope)
 
+    def check(self, fault: Fault) -> None:
+        if not self.call.is_repeatable:
+            raise NotApplicable("the micro-batches' forward pass cannot be repeated")
+
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
         with (
@@ -247,18 +273,29 @@ class SmallerMicroBatches(Plan[MicroBatchBackward]):
     def propose(cls, fault: Fault, target: MicroBatchBackward) -> Iterator[SmallerMicroBatches]:
         verdict, last = target.call.verdict, fault.last(cls)
         count, most = last.count if last else len(target.call.parts), verdict.most(fault.settings.min_batch)
-        if fault.kind is not FaultKind.CUDNN and count < most:
+        # Batch norm and dropout would not give what the loss has seen.
+        if fault.kind is not FaultKind.CUDNN and count < most and not verdict.caveats:
             count = min(counts.more_than(count), most)
             action = f"Ran backward in {counts.describe(verdict.batch, count)}, as the model will from now on."
-            yield cls(
-                count, cost=1.1, action=action, caveats=[*verdict.caveats, APPROXIMATE] if verdict.caveats else []
-            )
+            yield cls(count, cost=1.1, action=action)
 
     def wrap(self, call: Call, target: MicroBatchBackward) -> Call:
         return partial(target.run, self.count)
 
     def conclude(self, target: MicroBatchBackward) -> None:
         target.call.owner.count = self.count
+
+
+class _Numbers(TorchFunctionMode):
+    """A function mode that notes the floats that torch's functions are given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: list[float] = []
+
+    def __torch_function__(self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self.values += [each for each in (*args, *(kwargs or {}).values()) if type(each) is float and each == each]
+        return function(*args, **(kwargs or {}))
 
 
 class _Function(torch.autograd.Function):

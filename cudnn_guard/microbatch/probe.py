@@ -16,19 +16,21 @@ from torch.nn.utils.rnn import PackedSequence
 from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import drop_tensors, recognise
 from cudnn_guard.engine.scope import Scope
-from cudnn_guard.microbatch import batch_dims, candidates, replica, shape_trace
+from cudnn_guard.microbatch import batch_dims, candidates, shape_trace
 from cudnn_guard.microbatch.across_rows import Check, MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import SAME, SAMPLES, BatchDims, Unsplittable
 from cudnn_guard.microbatch.filled import Filled
 from cudnn_guard.microbatch.probe_run import ProbeResult, ProbeRunner
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.checksums import are_finite
+from cudnn_guard.state.effects import check as effects
+from cudnn_guard.state.effects.path import Path
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import training_norms
 from cudnn_guard.state.trees import Arguments
 
 BATCH_NORM = "Batch norm normalises each micro-batch by its own statistics. Its running statistics advance once."
-CHANCE = "Dropout and other random layers draw other numbers than they would for the whole batch."
+CHANCE = "Dropout draws other masks than it would for the whole batch."
 
 _MAX_COSTLY_GUESSES = 4
 
@@ -43,12 +45,14 @@ class Verdict:
     filled: Filled
     smallest: int = 1  # rows
     caveats: list[str] = field(default_factory=list)  # how the output would differ, whichever modules are split
-    side_effect: str | None = None  # a caveat that is avoided by running this module whole, and splitting its children
     check: Check = Check.NONE
     saw_graph: bool = False  # the probe may have had no room for one
-    has_hooks: bool = False  # of the user's, which the probe has not run
-    changes: frozenset[str] = frozenset()  # the names of the state that a call changes, without those hooks
-    calls: int = 0  # that have passed their checks
+    reads_values: bool = False  # in Python, which must then find the same in each micro-batch
+    draws: bool = False  # from the global generators
+    is_compiled: bool = False
+    counters: frozenset[str] = frozenset()  # the attributes that each call changes
+    path: Path = field(default_factory=Path, compare=False)  # that its checked calls have taken
+    calls: int = field(default=0, compare=False)  # that have passed their checks
 
     def most(self, min_batch: int) -> int:
         return self.batch // max(self.smallest, min_batch)
@@ -83,7 +87,6 @@ def probe(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
     except torch.cuda.OutOfMemoryError as error:
         drop_tensors(error)
         return "there is no room to test whether its rows stay apart"
-    verdict.has_hooks = not all(replica.is_defining(hook) for layer in layers for hook in torch_private.hooks(layer))
     if norms:
         verdict.smallest = 2
         verdict.caveats.insert(0, BATCH_NORM)
@@ -95,7 +98,7 @@ def _conditions(scope: Scope) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with scope.changed(dry_run=True), torch_private.eager_stance():
+        with scope.changed(dry_run=True), torch_private.eager_stance(), effects.paused():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
@@ -155,7 +158,7 @@ def _by_shapes(module: Module, arguments: Arguments, batch: int, inputs: BatchDi
         return None
     with contextlib.suppress(_WrongGuess, Unsplittable, RuntimeError):
         if (outputs := _infer(two.output, one.output, 2)) is not None:
-            return Verdict(batch, inputs, outputs, two.filled)
+            return Verdict(batch, inputs, outputs, two.filled, is_compiled=torch_private.compiled_frames() > 0)
     return None
 
 
@@ -178,14 +181,14 @@ class _Experiment:
         if outputs is None:
             raise _WrongGuess("no output has a batch dimension")
         verdict = Verdict(self.batch, self.inputs, outputs, together.filled)
-        verdict.check, verdict.changes, verdict.saw_graph = together.across.check, together.changes, self.graph
-        for place, kept in together.state.items():
-            if not all(batch_dims.agree(kept, other.state.get(place), SAME) for other in (alone, fewer)):
-                if trees.tensors(kept):
-                    raise Unsplittable(f"it keeps something of the batch in {place}")
-                verdict.side_effect = (
-                    f"{place[0].upper()}{place[1:]} ends as it would after the last micro-batch alone."
-                )
+        verdict.check, verdict.saw_graph = together.across.check, self.graph
+        verdict.is_compiled = self.runner.is_compiled
+        verdict.counters = frozenset(name.strip("`") for name, kept in together.state.items() if _are_numbers(kept))
+        for name, kept in together.state.items():
+            if not all(batch_dims.agree(kept, other.state.get(name), SAME) for other in (alone, fewer)):
+                raise Unsplittable(f"it keeps something of the batch in {name}")
+        if alone.across.items != reference.across.items:
+            raise MixesRows("its Python code reads the values of each row, or selects by them")
         # The same shapes take the same kernels, so a row must come out the same whatever its neighbours are.
         middle = batch_dims.select(together.output, outputs, range(1, 2), count)
         if not batch_dims.agree(middle, batch_dims.select(alone.output, outputs, range(1, 2), count), SAME):
@@ -197,15 +200,14 @@ class _Experiment:
             raise _WrongGuess("a row's output depends on the size of the batch or on its place in it")
         if are_finite(trees.tensors(together.output)) and self._catches_nan(rows, outputs):
             raise _WrongGuess("a row's output depends on the other rows")
-        if together.gradients and not _add_up(together, fewer, self._single(rows[0]), rounding):
+        if together.gradients and not _add_up(together, fewer, self._run(rows[:1]), rounding):
             raise Unsplittable("its backward pass mixes the rows' gradients")
         verdict.smallest = 1 if single and batch_dims.agree(middle, single.output, rounding) else 2
         verdict.caveats += [CHANCE] if together.saw_chance else []
-        python_sees_each_row = alone.across.items != reference.across.items or _has_samples(self.inputs)
-        if python_sees_each_row or together.draws_in_python:  # the next draw may take another branch, as mixup's does
+        verdict.draws = together.saw_chance or together.draws_in_python
+        verdict.reads_values = together.across.items > 0
+        if _has_samples(self.inputs) or together.draws_in_python:  # the next draw may mix the rows, as mixup's does
             verdict.check = Check.ALWAYS
-        elif together.across.items:
-            verdict.check = max(verdict.check, Check.SCALARS)
         return verdict
 
     def _select(self, rows: Sequence[int]) -> Arguments:
@@ -220,7 +222,7 @@ class _Experiment:
     def _single(self, row: int) -> ProbeResult | None:
         """`squeeze()` and the like treat a batch of one differently."""
         try:
-            return self.runner.run(self._select([row]))
+            return self._run([row])
         except Unsplittable:
             raise
         except Exception:
@@ -246,12 +248,16 @@ class _Experiment:
             return False
 
 
-def _add_up(together: ProbeResult, fewer: ProbeResult, first: ProbeResult | None, rounding: float) -> bool:
-    if not (together.gradients and fewer.gradients and first and first.gradients):
-        return True
+def _add_up(together: ProbeResult, fewer: ProbeResult, first: ProbeResult, rounding: float) -> bool:
+    if not (together.gradients and fewer.gradients and first.gradients):
+        return False
     sums = (fewer.gradients.get(key, 0) + first.gradients.get(key, 0) for key in together.gradients)
     errors = [(grad - total).float().norm() for grad, total in zip(together.gradients.values(), sums, strict=True)]
     return not sum(errors) > rounding * sum(grad.float().norm() for grad in together.gradients.values())
+
+
+def _are_numbers(values: list[Any]) -> bool:
+    return bool(values) and all(isinstance(value, (int, float)) for value in values)
 
 
 def _has_samples(dims: BatchDims) -> bool:

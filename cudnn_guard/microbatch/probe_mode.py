@@ -1,8 +1,8 @@
-"""How the probe runs operations: with no chance, no other ranks, no bad index, and no write that outlives it."""
+"""How the probe runs operations: with no chance, no other ranks and no bad index."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,34 +10,30 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cudnn_guard import torch_private
-from cudnn_guard.microbatch.across_rows import AcrossRows, Check
+from cudnn_guard.microbatch.across_rows import AcrossRows, only_chooses_a_kernel
 from cudnn_guard.microbatch.batch_dims import Unsplittable
-from cudnn_guard.state import ranks, tensors
-from cudnn_guard.state.audit import WriteLog
+from cudnn_guard.state import ranks
+from cudnn_guard.state.effects.tensor_effects import RATES
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.torch_private import AtenOp
 
 _MASKS = ("bernoulli", "bernoulli_")
 _NOISE = ("normal", "normal_", "uniform", "uniform_", "exponential_", "rand", "rand_like", "randn", "randn_like")
-_RATES = ("dropout", "dropout_p", "p")
 _ALONG_A_DIM = ("index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy")
 _REJECT_NAN = ("binary_cross_entropy", "multinomial", *_MASKS, *torch_private.ASSERTIONS)
 
 
-class ProbeMode(WriteLog):
+class ProbeMode(torch_private.DispatchMode):
     """The dispatch mode of one run. A wrong guess at the batch dimension must end in an exception, not in an assertion
     that kills the context."""
 
-    def __init__(self, writable: set[int], across: AcrossRows, poisoned: bool) -> None:
+    def __init__(self, across: AcrossRows, poisoned: bool) -> None:
         super().__init__()
-        self.new, self.across, self.poisoned = writable, across, poisoned  # `poisoned`: the inputs hold NaNs
+        self.across, self.poisoned = across, poisoned  # `poisoned`: the inputs hold NaNs
         self.saw_chance = False
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not tensors.storages(torch_private.written_tensors(op, args, kwargs)) <= self.new:
-            raise Unsplittable("it writes to a tensor that outlives the call")
         result = self._run(op, args, kwargs)
-        self.note_new(op, args, kwargs, result)
         self.across.see(op, args, kwargs, result)
         return result
 
@@ -60,7 +56,7 @@ class ProbeMode(WriteLog):
             self.saw_chance = True
             return op(*args, **kwargs).fill_(1 if name in _MASKS else 0.5)
         named = torch_private.by_name(op, args, kwargs)
-        rates = [rate for rate in _RATES if rate in torch_private.argument_names(op)]
+        rates = [rate for rate in RATES if rate in torch_private.argument_names(op)]
         self.saw_chance |= not rates or (named.get("train") is not False and any(named.get(rate) for rate in rates))
         return op(**{**named, **dict.fromkeys(rates, 0.0)})
 
@@ -68,13 +64,13 @@ class ProbeMode(WriteLog):
 class PythonReads(TorchFunctionMode):
     """A function mode that notices when a tensor's values go to Python whole, which no operation shows."""
 
-    def __init__(self, across: AcrossRows) -> None:
+    def __init__(self, on_read: Callable[[Tensor], None]) -> None:
         super().__init__()
-        self._across = across
+        self._on_read = on_read
 
     def __torch_function__(self, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__):
-            self._across.check = Check.ALWAYS
+        if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not only_chooses_a_kernel():
+            self._on_read(args[0])
         return function(*args, **(kwargs or {}))
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,25 +13,23 @@ from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.microbatch import filled
 from cudnn_guard.microbatch.across_rows import AcrossRows, MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import Unsplittable
-from cudnn_guard.microbatch.filled import Filled
+from cudnn_guard.microbatch.filled import Filled, FillWatch
 from cudnn_guard.microbatch.probe_mode import ProbeMode, PythonReads
 from cudnn_guard.microbatch.replica import Replica
 from cudnn_guard.state import graphs, tensors, trees
-from cudnn_guard.state.errors import NotApplicable
+from cudnn_guard.state.containers import SavedContainer
+from cudnn_guard.state.effects.check import Restored, SideEffectCheck
+from cudnn_guard.state.effects.path import Path
+from cudnn_guard.state.errors import SideEffect
 from cudnn_guard.state.module_index import ModuleIndex
-from cudnn_guard.state.places import GeneratorPlace, Place, Source
 from cudnn_guard.state.rollback import Rollback
-from cudnn_guard.state.snapshot import Snapshot
 from cudnn_guard.state.trees import Arguments
 
-_KEY = "cudnn_guard.probe"
 
-
-class _GraphMarker:
-    """An object that lives as long as any node of a run's graph does."""
+class HasSideEffect(Unsplittable):
+    """Raised where each micro-batch would repeat something that must happen once."""
 
 
 @dataclass
@@ -40,12 +37,11 @@ class ProbeResult:
     """What one run gave and did."""
 
     output: Any  # detached
-    state: dict[str, list[Any]]  # what the run left behind, by place
+    state: dict[str, list[Any]]  # what the run left behind, by name
     gradients: dict[int, Tensor] | None  # by weight, where custom functions take part in backward
     across: AcrossRows
     saw_chance: bool
     draws_in_python: bool
-    changes: frozenset[str]
     filled: Filled
 
 
@@ -53,67 +49,69 @@ class ProbeRunner:
     """A replica, and what it takes to undo a run of it."""
 
     def __init__(self, module: Module, meta: bool = False) -> None:
-        self.replica = Replica(module, meta)
-        self._rollback = Rollback(ModuleIndex(list(self.replica.module.modules())), deep=True)
-        self._original = Snapshot(ModuleIndex(list(module.modules())), thorough=True)  # closures may reach it
+        self.replica, self.is_compiled = Replica(module, meta), any(map(torch_private.is_compiled, module.modules()))
+        self._rollback = Rollback(ModuleIndex(list(self.replica.module.modules())))
 
     def run(self, arguments: Arguments, sites: frozenset[Site] = frozenset(), poisoned: bool = False) -> ProbeResult:
-        marker = _GraphMarker()
         try:
-            result = self._observe(arguments, AcrossRows(sites), poisoned, marker)
+            return self._observe(arguments, AcrossRows(sites), poisoned)
         finally:
             self.restore()
-        alive = weakref.ref(marker)
-        del marker
-        if alive() is not None and gc.collect() >= 0 and alive() is not None:
-            raise NotApplicable("the forward leaves a tensor with a graph where the guard cannot take it back")
-        return result
+
+    def call(self, arguments: Arguments) -> tuple[Any, Filled]:
+        """The replica's output, under the check for side effects."""
+        watch, restored = FillWatch(arguments), self._rollback.restored()
+        restored.objects |= watch.containers()
+        output, path = run_checked(partial(self.replica, arguments), restored)
+        self.is_compiled |= path.has_compiled_code
+        return output, watch.find(output)
 
     def restore(self) -> None:
         self._rollback.restore()
-        self._original.restore(hooks_state=False)
 
     def state(self) -> dict[str, list[Any]]:
         found: defaultdict[str, list[Any]] = defaultdict(list)
-        for place, key, value in self._rollback.snapshot.changes():
-            if isinstance(place, GeneratorPlace):
-                found[place.describe(key)].append(repr(value))
-            elif not is_derived_weight(place, key) and not _is_cached_again(place.saved.get(key), value):
-                found[place.describe(key)].append(value)
+        for container, key, value in self._rollback.snapshot.changes():
+            if not _is_derived_weight(container, key) and not _is_cached_again(container.saved.get(key), value):
+                found[f"`{key}`" if isinstance(key, str) else "a list or a dictionary"].append(value)
         return dict(found)
 
     def has_drawn(self) -> bool:
-        """From Python's or NumPy's generator, or from one of the module's own."""
-        own = (isinstance(place, GeneratorPlace) for place, _, _ in self._rollback.snapshot.changes())
-        return self._rollback.random.python_has_moved() or any(own)
+        """From Python's or NumPy's generator."""
+        return self._rollback.is_alone and self._rollback.random.python_has_moved()
 
-    def _observe(self, arguments: Arguments, across: AcrossRows, poisoned: bool, marker: _GraphMarker) -> ProbeResult:
+    def _observe(self, arguments: Arguments, across: AcrossRows, poisoned: bool) -> ProbeResult:
         with torch.inference_mode(False):  # so that the copies count changes in place
             arguments = trees.copy_tree(arguments, tensors.fresh_copy)
-        inputs = trees.tensors(arguments)
+        inputs, mode = trees.tensors(arguments), ProbeMode(across, poisoned)
         hooks, first_node = torch_private.users_hook_count(), next_node_number(self.replica.module)
-        mode = ProbeMode(tensors.storages((*inputs, *self.replica.own_tensors)), across, poisoned)
-        with filled.watching(arguments) as find_filled:
-            with mode.pushed(), PythonReads(across):
-                output = self.replica(arguments)
-            fills = find_filled(output)
+        with mode.pushed(), PythonReads(across.see_tensor):
+            output, fills = self.call(arguments)
         if torch_private.users_hook_count() != hooks:
             raise Unsplittable("its forward registers hooks, which would see a part of the batch")
         state = self.state()
-        for place, kept in state.items():
+        for name, kept in state.items():
             if any(tensor.grad_fn is not None for tensor in trees.tensors(kept)):
-                raise Unsplittable(f"it leaves a tensor with a graph in {place}")
+                raise Unsplittable(f"it leaves a tensor with a graph in {name}")
         region = graphs.explore(graphs.edges(trees.tensors(output)), set(graphs.edges(inputs)))
         check_graph(region, first_node)
-        if across.reaches((output, state)):
-            raise MixesRows("its output depends on a value that is reduced over the batch, such as a loss")
-        for node in region.nodes:
-            node.metadata[_KEY] = marker  # type: ignore[index]
-        gradients = _gradients(output, inputs) if any(map(torch_private.python_backward, region.nodes)) else None
-        changes, draws = frozenset(name for name, _ in changed_state(self._rollback.snapshot)), self.has_drawn()
+        if across.reaches((output, state, self.replica.own_tensors)):
+            raise MixesRows("its output or its state depends on a value that is reduced over the batch, such as a loss")
+        gradients = None
+        if any(map(torch_private.python_backward, region.nodes)):
+            gradients, _ = run_checked(partial(_gradients, output, inputs), Restored())
         state["a buffer"] = [tensor.clone() for tensor in self.replica.own_tensors]
         output = trees.map_tensors(Tensor.detach, output)
-        return ProbeResult(output, state, gradients, across, mode.saw_chance, draws, changes, fills)
+        return ProbeResult(output, state, gradients, across, mode.saw_chance, self.has_drawn(), fills)
+
+
+def run_checked(call: Callable[[], Any], restored: Restored) -> tuple[Any, Path]:
+    """The result of a run on a part of the batch, and the code that it has executed."""
+    check = SideEffectCheck(restored, splits_batch=True)
+    try:
+        return check.run(call), check.path
+    except SideEffect as effect:
+        raise HasSideEffect(str(effect)) from None
 
 
 def next_node_number(module: Module) -> int:
@@ -129,15 +127,9 @@ def check_graph(region: graphs.Region, first_node: int) -> None:
         raise Unsplittable("it uses a tensor with a graph that is not among its arguments")
 
 
-def changed_state(snapshot: Snapshot) -> Iterator[tuple[str, Source]]:
-    """What has changed since, by a name that is the same for a module and its replica."""
-    yield from ((place.describe(key), place.origin.source) for place, key, _ in snapshot.changes())
-    yield from ((origin.name, origin.source) for _, origin in snapshot.written())
-
-
-def is_derived_weight(place: Place, name: Any) -> bool:
+def _is_derived_weight(container: SavedContainer, name: Any) -> bool:
     """Weight norm, spectral norm and pruning compute `weight` anew before each call."""
-    sources = torch_private.parameters_in(place.holder)
+    sources = torch_private.parameters_in(container.holder)
     return f"{name}_g" in sources or f"{name}_orig" in sources
 
 
@@ -152,12 +144,9 @@ def _gradients(output: Any, inputs: list[Tensor]) -> dict[int, Tensor] | None:
     roots = [tensor for tensor in trees.tensors(output) if tensor.requires_grad and tensor.dim()]
     if not (leaves := graphs.leaves_of(roots)):
         return None
-    try:
-        with torch_private.gradient_hooks_muted(leaves.values()):
-            seeds = [root.detach().cos() for root in roots]
-            found = torch.autograd.grad(roots, list(leaves.values()), seeds, materialize_grads=True)
-    except RuntimeError:  # which says nothing about the rows
-        return None
+    with torch_private.gradient_hooks_muted(leaves.values()):
+        seeds = [root.detach().cos() for root in roots]
+        found = torch.autograd.grad(roots, list(leaves.values()), seeds, materialize_grads=True)
     gradients = {key: grad.to_dense() for key, grad in zip(leaves, found, strict=True)}
     sums = [gradients.pop(id(tensor)).float().abs().sum() for tensor in inputs if id(tensor) in gradients]
     return {**gradients, 0: torch.stack(sums).sum()} if sums else gradients

@@ -1,4 +1,4 @@
-"""The copy of a module that the probe runs, so that neither hooks nor other threads see anything of the probe."""
+"""The copy of a module that the probe runs, so that the model and other threads see nothing of the probe."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from torch.nn import Module, Parameter
 from cudnn_guard import torch_private
 from cudnn_guard.engine.scope import run_in_model
 from cudnn_guard.state import tensors, trees
+from cudnn_guard.state.module_index import home_of, is_ours
 from cudnn_guard.state.trees import Arguments
 
 _OPEN_GATE = 0.125
@@ -28,8 +29,8 @@ _DEFINING_HOOKS = ("torch.nn.utils.", "torch.ao.", "transformers.utils.", "accel
 class Replica:
     """Modules with attributes and small buffers of their own, and the original's weights.
 
-    It has none of the user's hooks. Its batch norm uses the running statistics. A gate that is still zero is opened, to
-    show what lies behind it. With `meta`, its tensors have shapes only.
+    Its batch norm uses the running statistics. A gate that is still zero is opened, to show what lies behind it.
+    With `meta`, its tensors have shapes only.
     """
 
     def __init__(self, module: Module, meta: bool = False) -> None:
@@ -43,7 +44,7 @@ class Replica:
 
     def _call(self, module: Module, _: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self._copy(torch_private.uncompiled(module), _DEPTH)  # a closure may lead to the original
-        return run_in_model(torch_private.call_without_global_hooks, ((module, args, kwargs), {}), self._call)
+        return run_in_model(torch_private.call_eagerly, ((module, *args), kwargs), self._call)
 
     def _copy(self, value: Any, depth: int) -> Any:
         if isinstance(value, (*trees.SCALARS, torch_private.ScriptModule)) or (
@@ -60,7 +61,7 @@ class Replica:
         for name, value in vars(module).items():
             is_table = isinstance(value, dict) and name in torch_private.MODULE_INTERNALS
             vars(twin)[name] = type(value)(value) if is_table and "hook" in name else self._copy(value, _DEPTH)
-        torch_private.remove_hooks(twin, lambda _, hook: not is_defining(hook) or is_ours(hook))
+        torch_private.remove_hooks(twin, lambda _, hook: is_ours(hook))
         if isinstance(twin, torch_private.BatchNorm):
             twin.training = False
         return twin
@@ -90,15 +91,7 @@ class Replica:
 
 
 def is_defining(hook: Any) -> bool:
-    return _home(hook).startswith(_DEFINING_HOOKS)
-
-
-def is_ours(hook: Any) -> bool:
-    return _home(hook).startswith("cudnn_guard.")
-
-
-def _home(hook: Any) -> str:
-    return str(getattr(hook.func if isinstance(hook, functools.partial) else hook, "__module__", ""))
+    return home_of(hook).startswith(_DEFINING_HOOKS)
 
 
 def _open_gates(module: Module) -> dict[int, Any]:

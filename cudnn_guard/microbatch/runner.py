@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
 from torch.nn import Module
 
 from cudnn_guard import torch_private
@@ -24,12 +23,18 @@ from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.microbatch.function import MicroBatchCall
 from cudnn_guard.microbatch.headroom import Headroom
 from cudnn_guard.microbatch.probe import Verdict
-from cudnn_guard.microbatch.verification import SideEffect
-from cudnn_guard.state.errors import NotApplicable
+from cudnn_guard.state.errors import NewPath, NotApplicable
 from cudnn_guard.state.module_index import is_trivial, unwrapped
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 _FIRST_USES = 2  # an optimizer allocates its state after the first step
+
+_declined: WeakIdDict[dict[object, bool]] = WeakIdDict()  # by the model, and then by the signature of its call
+
+
+class _Declined(NotApplicable):
+    """Raised where an optional plan would not be exact or harmless. Nothing of the call has happened yet."""
 
 
 class Tier(enum.Enum):
@@ -48,12 +53,14 @@ class MicroBatched(Plan[Target]):
     """A model's calls in so many micro-batches."""
 
     remedy = "split_batch"
-    saves_memory = by_shape = per_model = True
+    saves_memory = by_shape = per_model = adoptable = True
 
     count: int
     tier: Tier
+    is_optional: bool = field(default=False, compare=False)  # host memory can carry the whole batch in its place
     headroom: Headroom = field(default_factory=Headroom, compare=False)
     next_tiers: set[Tier] = field(default_factory=set, compare=False)  # those that this one has found a use for
+    most: int | None = field(default=None, compare=False)  # micro-batches, once the probe has found the batch
     _uses: int = field(default=0, compare=False)
     _split: tuple[int, int] | None = field(default=None, compare=False)  # the first such module's batch and count
     _why_whole: list[str] = field(default_factory=list, compare=False)
@@ -63,13 +70,16 @@ class MicroBatched(Plan[Target]):
         return f"{self.count} micro-batches"
 
     def suits(self, target: object) -> bool:
-        return isinstance(target, ModelTarget) and not target.call.index.sharded
+        if not isinstance(target, ModelTarget) or target.call.index.sharded:
+            return False
+        return not (self.is_optional and has_declined(target))
 
     def wrap(self, call: Call, target: Target) -> Call:
         assert isinstance(target, ModelTarget)
         model = target.call
         self._uses += target.scope.retrying is None
         run = partial(self._run, target.scope, model.module, model.run, model.eager, model.arguments)
+        run = partial(self._run_if_harmless, run, target) if self.is_optional else run
         return partial(run_in_model, run, ((), {}), None, target.guards_ops, model)
 
     def relaxed(self, target: Target) -> Iterator[MicroBatched | None]:
@@ -77,10 +87,11 @@ class MicroBatched(Plan[Target]):
             verdicts.forget(model)  # weights change, and with them what a probe can see
         yield None
         if self.count > 2:
-            yield MicroBatched(counts.fewer_than(self.count), self.tier, caveats=self.caveats)
+            yield MicroBatched(counts.fewer_than(self.count), self.tier, self.is_optional, caveats=self.caveats)
 
     def conclude(self, target: Target) -> None:
-        self.action = f"{target.rerun_action}, with {self._describe()}, and will until there is room for whole batches."
+        did = "Ran" if self.is_optional else f"{target.rerun_action}, with"
+        self.action = f"{did} {self._describe()}, and will until there is room for whole batches."
 
     def is_worth_shrinking(self, fault: Fault) -> bool:
         """More micro-batches help only where one of them has failed: they leave as much behind as fewer do."""
@@ -95,16 +106,26 @@ class MicroBatched(Plan[Target]):
             )
         return f"it failed even with {self._describe()}, where min_batch is {min_batch}"
 
-    def flag(self, caveat: str, scope: Scope) -> None:
-        if scope.settings.exact_only:
-            raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {retry.not_exact(self, caveat)}.")
-        report.add_caveat(self, caveat, scope)
-
     def _describe(self) -> str:
         how = counts.describe(*self._split) if self._split else "one piece"
         return (
             f"those parts that allow it in {how} ({self._why_whole[0]})" if self._why_whole else f"the model in {how}"
         )
+
+    def _run_if_harmless(self, run: Call, target: ModelTarget) -> Any:
+        """Nobody has tried a plan that was adopted after an overflow. If it turns out wrong, the call runs whole."""
+        call, scope = target.call, target.scope
+        try:
+            output = run()
+        except _Declined:
+            if scope.dry_run:
+                raise
+            put_bounded(_declined.setdefault(call.module, dict), call.signature, True)
+        else:
+            self.conclude(target)
+            report.first_use(self, scope)
+            return output
+        return call.run(*call.arguments[0], **call.arguments[1])
 
     def _run(
         self,
@@ -117,28 +138,33 @@ class MicroBatched(Plan[Target]):
         if torch_private.forward_ad_is_active():
             self._refuse("micro-batches would drop the tangents of forward-mode differentiation", scope)
             return run(*arguments[0], **arguments[1])
-        verdict = verdicts.of(module, arguments, scope)
-        if isinstance(verdict, Verdict) and (count := min(self.count, verdict.most(scope.settings.min_batch))) < 2:
-            return run_in_model(run, arguments)
-        if isinstance(verdict, Verdict) and self._accepts(verdict, scope):
+        verdict = self._verdict(module, arguments, scope)
+        while isinstance(verdict, Verdict):
+            if (count := min(self.count, verdict.most(scope.settings.min_batch))) < 2:
+                if self.is_optional:
+                    raise _Declined
+                return run_in_model(run, arguments)
+            if not self._accepts(verdict, scope):
+                break
             call = MicroBatchCall(module, run, verdict, count, scope, self)
-            self._failed_in, before = verdict, self._split
+            self._failed_in, before, self.most = verdict, self._split, verdict.most(scope.settings.min_batch)
             self._split = before or (verdict.batch, count)
             try:
-                output = call.forward(arguments, self._uses <= _FIRST_USES, exact=self.tier is not Tier.INEXACT)
-            except Unsplittable as problem:
+                output = call.forward(arguments, self._uses <= _FIRST_USES)
+            except (Unsplittable, NewPath) as problem:
                 call.rollback.restore()
                 self._failed_in, self._split = None, before
                 drop_tensors(problem)
-                verdict = (
-                    verdict if isinstance(problem, SideEffect) else verdicts.revoke(module, arguments, str(problem))
-                )
+                reason = str(problem)
             else:
                 self._failed_in = None
-                for caveat in (*verdict.caveats, *filter(None, [verdict.side_effect])):
-                    self.flag(caveat, scope)
+                for caveat in verdict.caveats:
+                    report.add_caveat(self, caveat, scope)
                 return output
             del call
+            verdict = (
+                verdicts.revoke(module, arguments, reason) if reason else self._verdict(module, arguments, scope, True)
+            )
         if isinstance(verdict, Verdict):
             self.next_tiers.add(Tier.INEXACT)
         reason = verdict if isinstance(verdict, str) else "micro-batches of it would not be exact"
@@ -148,17 +174,24 @@ class MicroBatched(Plan[Target]):
             self._refuse("", scope)
         return run_in_model(eager, arguments, partial(self._child, scope))
 
+    def _verdict(self, module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> Verdict | str:
+        try:
+            return verdicts.of(module, arguments, scope, anew)
+        except NotApplicable as refusal:
+            self._refuse(str(refusal), scope)
+            return str(refusal)
+
     def _accepts(self, verdict: Verdict, scope: Scope) -> bool:
-        caveat = next(iter(verdict.caveats), verdict.side_effect)
-        if caveat is None or (self.tier is Tier.INEXACT and not scope.settings.exact_only):
+        if not verdict.caveats or (self.tier is Tier.INEXACT and not scope.settings.exact_only):
             return True
-        if verdict.caveats or self.tier is Tier.INEXACT:
-            self.next_tiers.add(Tier.INEXACT)
-            self._refuse(retry.not_exact(self, caveat) if self.tier is Tier.INEXACT else "", scope)
+        self.next_tiers.add(Tier.INEXACT)
+        self._refuse(retry.not_exact(self, verdict.caveats[0]) if self.tier is Tier.INEXACT else "", scope)
         return False
 
     def _refuse(self, reason: str, scope: Scope) -> None:
         """End the attempt. A plan that has been remembered goes on as best it can, and may then fail as usual."""
+        if self.is_optional:
+            raise _Declined(reason)
         if scope.dry_run or (scope.retrying is not None and scope.retrying.current is self):
             raise NotApplicable(reason)
 
@@ -170,3 +203,8 @@ class MicroBatched(Plan[Target]):
         if light or torch_private.saves_are_hooked() or torch_private.is_tracing():
             return run_in_model(run, (args, kwargs))
         return self._run(scope, module, run, partial(torch_private.call_eagerly, module), (args, kwargs))
+
+
+def has_declined(target: ModelTarget) -> bool:
+    """Whether an optional plan has found that such calls must run whole."""
+    return target.call.signature in (_declined.get(target.call.module) or ())

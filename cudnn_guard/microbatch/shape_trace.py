@@ -12,10 +12,10 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import drop_tensors
-from cudnn_guard.microbatch import batch_dims, filled
+from cudnn_guard.microbatch import batch_dims
 from cudnn_guard.microbatch.across_rows import Site, caller
 from cudnn_guard.microbatch.batch_dims import BatchDims
-from cudnn_guard.microbatch.probe_run import ProbeRunner
+from cudnn_guard.microbatch.probe_run import HasSideEffect, ProbeRunner
 from cudnn_guard.state import tensors, trees
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.torch_private import AtenOp
@@ -49,6 +49,8 @@ class ShapeTrace(torch_private.DispatchMode):
                 self.events.clear()
                 self._run(runner, arguments)
             self.output, self.state = output, state
+        except HasSideEffect:
+            raise
         except Exception as error:
             drop_tensors(error)
         finally:
@@ -57,10 +59,8 @@ class ShapeTrace(torch_private.DispatchMode):
     def _run(self, runner: ProbeRunner, arguments: Arguments) -> Any:
         with torch.inference_mode(False):  # so that the copies count changes in place
             arguments = trees.copy_tree(arguments, _meta)
-        with filled.watching(arguments) as find_filled:
-            with torch.no_grad(), self.pushed():
-                output = runner.replica(arguments)
-            self.filled = find_filled(output)
+        with torch.no_grad(), self.pushed():
+            output, self.filled = runner.call(arguments)
         return output
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

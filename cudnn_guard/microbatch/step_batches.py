@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,18 @@ from cudnn_guard.microbatch import batch_dims, candidates
 from cudnn_guard.state import trees
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.trees import Arguments
+
+
+class Losses(NamedTuple):
+    """The micro-batches' losses, and the weights that they have in the whole batch's."""
+
+    values: list[float]
+    weights: list[float]
+
+    def are(self, results: Sequence[Any]) -> bool:
+        """Whether the results are these losses, times a constant such as a GradScaler's."""
+        pairs = zip(map(float, results), self.values, strict=True)
+        return all(math.isclose(each * self.values[0], loss * float(results[0]), rel_tol=1e-5) for each, loss in pairs)
 
 
 def split_rows(arguments: Arguments, count: int, min_batch: int) -> list[MicroBatch]:
@@ -40,8 +53,13 @@ def checked(parts: Iterable[Any]) -> list[MicroBatch]:
     return found
 
 
-def merge_rows(results: Sequence[Any], weights: Sequence[float], accumulate: Accumulate | None) -> Any:
-    """Numbers combine as the loss does; tensors with a row for each row of the micro-batch are joined."""
+def merge_rows(
+    results: Sequence[Any], weights: Sequence[float], accumulate: Accumulate | None, losses: Losses | None = None
+) -> Any:
+    """Numbers combine as the loss does; tensors with a row for each row of the micro-batch are joined.
+
+    With `losses`, the loss is no mean over the rows. Another number may be, so only the loss itself is combined.
+    """
     first = results[0]
     if isinstance(first, Tensor) and first.dim():
         if all(len(result) == weight for result, weight in zip(results, weights, strict=True)):
@@ -53,12 +71,15 @@ def merge_rows(results: Sequence[Any], weights: Sequence[float], accumulate: Acc
         whole = isinstance(first, numbers.Integral) or (isinstance(first, Tensor) and not first.is_floating_point())
         if accumulate == "sum":
             return sum(results)
-        if accumulate == "mean" and not whole:  # a count has no mean that anyone wants
-            return sum(result * (weight / sum(weights)) for result, weight in zip(results, weights, strict=True))
+        if accumulate == "mean" and not whole and (losses is None or losses.are(results)):  # a count has no mean
+            shares = weights if losses is None else losses.weights
+            return sum(result * (share / sum(shares)) for result, share in zip(results, shares, strict=True))
     elif type(first) is list and [len(result) for result in results] == list(weights):
         return [item for result in results for item in result]
     elif (children := trees.branches(first)) is not None:
         every = [trees.branches(result) or {} for result in results]
         if all(list(each) == list(children) for each in every):
-            return trees.rebuild(first, {k: merge_rows([e[k] for e in every], weights, accumulate) for k in children})
+            return trees.rebuild(
+                first, {k: merge_rows([e[k] for e in every], weights, accumulate, losses) for k in children}
+            )
     raise NotApplicable(f"its results hold a {type(first).__name__} that cannot be joined; `merge=` can say how")

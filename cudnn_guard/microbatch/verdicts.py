@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
@@ -14,11 +13,9 @@ from cudnn_guard.engine.best_effort import is_from_a_handler
 from cudnn_guard.engine.fault import recognise
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.microbatch.probe import Verdict, probe
-from cudnn_guard.state import trees
+from cudnn_guard.state import threads, trees
 from cudnn_guard.state.model_call import current_modes, signature
 from cudnn_guard.state.module_index import own_attributes
-from cudnn_guard.state.places import Origin, SequencePlace, Source
-from cudnn_guard.state.state_walk import DEEP, StateWalk
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
@@ -26,12 +23,22 @@ _MAX_KEPT = 64
 _MAX_ITEMS = 64  # a longer list is data, and no setting
 
 _verdicts: WeakIdDict[dict[object, Verdict | str]] = WeakIdDict()
+_counters: WeakIdDict[set[str]] = (
+    WeakIdDict()
+)  # a module's attributes that are no settings, since each call changes them
 
 
-def of(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
+def of(module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> Verdict | str:
+    """With `anew`, the module is probed again, since its code has taken another path."""
     try:
-        known, key = _verdicts.setdefault(module, dict), _key(module, arguments)
-        return known.get(key) or put_bounded(known, key, probe(module, arguments, scope), _MAX_KEPT)
+        known = _verdicts.setdefault(module, dict)
+        before = known.get(_key(module, arguments))
+        if before and not anew and (isinstance(before, str) or not before.path.globals_have_changed()):
+            return before
+        if isinstance(verdict := probe(module, arguments, scope), Verdict):
+            _counters.setdefault(module, set).update(verdict.counters)
+            verdict.path = before.path if isinstance(before, Verdict) and before == verdict else verdict.path
+        return put_bounded(known, _key(module, arguments), verdict, _MAX_KEPT)
     except Exception as error:  # the probe's own, which must not reach the user
         if recognise(error) or is_from_a_handler(error):
             raise
@@ -55,22 +62,13 @@ def _key(module: Module, arguments: Arguments) -> object:
     lengths = {size for tensor in inputs for size in tensor.shape[:2] if size > 1 and not tensor.is_nested}
     plain = [_plain(value, 4, lengths, seen) for value in (*arguments[0], *arguments[1].items())]
     layers = list(module.modules())
+    counters = _counters.get(module) or ()
     for layer in layers:
-        plain += [layer.training, *(_plain(vars(layer)[name], 2, set(), seen) for name in own_attributes(layer))]
-    plain += [_plain(value, 0, set(), seen) for value in _variables(layers)]
+        names = (name for name in own_attributes(layer) if name not in counters)
+        plain += [layer.training, *(_plain(vars(layer)[name], 2, set(), seen) for name in names)]
+    has_company = threads.are_others_running()  # which decides what can be restored
     hooks = [getattr(hook, "__code__", type(hook)) for layer in (None, *layers) for hook in torch_private.hooks(layer)]
-    return signature(inputs, current_modes(module.training)), tuple(plain), tuple(hooks)
-
-
-def _variables(layers: list[Module]) -> Iterator[Any]:
-    """The globals and closures that its code names, and what they hold. Lists are left out, which are mostly logs."""
-    walk, origin = StateWalk(), Origin(Source.SCOPE, (0, ""), "", ())
-    for kind in dict.fromkeys(map(type, layers)):
-        walk.visit_class(kind, origin)
-    for function in (value for layer in layers for value in vars(layer).values() if callable(value)):
-        walk.visit(function, origin, DEEP)
-    places = (place for place in walk.places if not isinstance(place, SequencePlace) and not place.counts_failures())
-    return (value for place in places for value in place.saved.values() if isinstance(value, trees.SCALARS))
+    return signature(inputs, current_modes(module.training)), tuple(plain), tuple(hooks), has_company
 
 
 def _plain(value: Any, depth: int, lengths: set[int], seen: set[int]) -> object:

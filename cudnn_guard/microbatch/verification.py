@@ -1,9 +1,9 @@
-"""What only the real batch can show: whether hooks collect something, and whether Python decides by the batch."""
+"""What only the real batch can show: whether it takes the code elsewhere, and whether Python decides by its values."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,90 +13,91 @@ from torch.nn import Parameter
 
 from cudnn_guard import torch_private
 from cudnn_guard.microbatch import batch_dims
-from cudnn_guard.microbatch.across_rows import Check
+from cudnn_guard.microbatch.across_rows import Check, only_chooses_a_kernel
 from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.microbatch.probe import Verdict
-from cudnn_guard.microbatch.probe_run import changed_state, check_graph, is_derived_weight
+from cudnn_guard.microbatch.probe_mode import PythonReads
+from cudnn_guard.microbatch.probe_run import check_graph, run_checked
 from cudnn_guard.state import graphs, tensors, trees
-from cudnn_guard.state.places import Source
+from cudnn_guard.state.effects import check as effects
+from cudnn_guard.state.errors import NewPath
 from cudnn_guard.state.rollback import Rollback
-from cudnn_guard.state.snapshot import Snapshot
 from cudnn_guard.torch_private import AtenOp
 
-HOOKS = "Hooks see one micro-batch at a time, so what they collect differs from a whole batch's."
-UNCHECKED = "The model may decide by the whole batch, and micro-batches of this size cannot be compared with others."
-UNTESTED = "It has a backward function of its own, and there was no room to test whether that keeps the rows apart."
 _TRUSTED = {Path(torch.__file__).parent, Path(__file__).parents[1]}  # torch's backward functions, and the guard's
 
 
-class SideEffect(Unsplittable):
-    """Raised where micro-batches would be right but for a caveat, which is its text."""
-
-
 class Verifier:
-    """The checks of one call in micro-batches. Unless it has to be `exact`, a side effect is only noted."""
+    """The checks of one call in micro-batches."""
 
-    def __init__(self, verdict: Verdict, rollback: Rollback, exact: bool) -> None:
-        self._verdict, self._rollback, self.exact = verdict, rollback, exact
-        self._check, self._hooks_reach = verdict.check, None
-        if verdict.has_hooks:  # which may do anything to the rows
-            self._check = max(self._check, Check.SCALARS if verdict.calls else Check.ALWAYS)
-            self._hooks_reach = Snapshot(rollback.snapshot.index, thorough=True)
-        self._scalars: set[tuple[object, ...]] = set()
+    def __init__(self, verdict: Verdict, rollback: Rollback) -> None:
+        self._verdict, self._rollback = verdict, rollback
+        self._values: list[list[object]] = []  # that Python has read, in each micro-batch
+        self._sizes: set[int] = set()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """Around one micro-batch."""
-        log, hooks = _ScalarLog(), torch_private.users_hook_count()
-        with log.pushed() if self._check is Check.SCALARS else contextlib.nullcontext():
-            yield
-        self._scalars.add(tuple(log.values))
+    def run(self, part: Callable[[], Any], rows: int) -> Any:
+        """One micro-batch. The first call is checked for side effects, and later ones must keep to its path."""
+        verdict, hooks = self._verdict, torch_private.users_hook_count()
+        log = _ValueLog()
+        with contextlib.ExitStack() as stack:
+            if verdict.reads_values:
+                stack.enter_context(log.pushed())
+                stack.enter_context(PythonReads(log.see_tensor))
+            output = self._run_harmlessly(part, rows)
+        self._values.append(log.values)
+        if log.values != self._values[0]:
+            raise Unsplittable("its Python code reads values that differ from micro-batch to micro-batch")
         if torch_private.users_hook_count() != hooks:
             raise Unsplittable("hooks are registered during its forward, which would see a part of the batch")
-        if (snapshot := self._hooks_reach) is not None:
-            kept = [new for place, key, new in snapshot.changes() if not is_derived_weight(place, key)]
-            if any(tensor.grad_fn is not None for tensor in trees.tensors(kept)):
-                raise Unsplittable("a hook keeps a tensor with a graph")
-            if any(way is Source.HOOK or name not in self._verdict.changes for name, way in changed_state(snapshot)):
-                self._side_effect(HOOKS)
+        return output
+
+    def _run_harmlessly(self, part: Callable[[], Any], rows: int) -> Any:
+        verdict, is_new = self._verdict, rows not in self._sizes
+        self._sizes.add(rows)
+        if not (is_new or verdict.reads_values or verdict.check is Check.ALWAYS):
+            with effects.paused():  # nothing can take it another way than the one before
+                return part()
+        if verdict.calls and effects.can_follow():
+            return effects.follow(verdict.path, part)
+        output, path = run_checked(part, self._rollback.restored())
+        if verdict.calls and not verdict.path.includes(path):
+            raise NewPath
+        verdict.path.add(path)
+        return output
 
     def see_graph(self, region: graphs.Region, first_node: int) -> None:
         """Of the first micro-batch. It may differ from the probe's, as with the weights of `functional_call`."""
         check_graph(region, first_node)
         codes = () if self._verdict.saw_graph else filter(None, map(torch_private.python_backward, region.nodes))
         if any(not _TRUSTED.intersection(Path(code.co_filename).parents) for code in codes):
-            self._side_effect(UNTESTED)
+            raise Unsplittable("there was no room to test whether its own backward function keeps the rows apart")
 
     def see_output(self, output: Any) -> None:
         """Of one micro-batch."""
         for kind in {type(tensor) for tensor in trees.tensors(output)} - {Tensor, Parameter}:
-            self._side_effect(f"The output is joined as a plain tensor, and not as a {kind.__name__}.")
+            raise Unsplittable(f"it returns a {kind.__name__}, which cannot be joined")
 
-    def conclude(self, whole: Any, count: int, run: Callable[[Sequence[int]], Any]) -> None:
+    def conclude(self, whole: Any, count: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]) -> None:
         """Compare with a second run in which every row has other neighbours: once, and then where there is doubt."""
         verdict = self._verdict
-        in_doubt = not verdict.caveats and (self._check is Check.ALWAYS or len(self._scalars) > 1)
+        in_doubt = not verdict.caveats and verdict.check is Check.ALWAYS
         if count == verdict.batch and in_doubt:
-            self._side_effect(UNCHECKED)
-        elif count < verdict.batch and (in_doubt or not (verdict.calls or verdict.caveats)):
-            self._compare(whole, min(count + 1, verdict.most(1)), run)
+            raise Unsplittable("it may decide by the whole batch, and single rows cannot be compared with others")
+        if count < verdict.batch and (in_doubt or not (verdict.calls or verdict.caveats)):
+            self._compare(whole, min(count + 1, verdict.most(1)), prepare)
         verdict.calls += 1
 
-    def _compare(self, whole: Any, count: int, run: Callable[[Sequence[int]], Any]) -> None:
+    def _compare(self, whole: Any, count: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]) -> None:
         verdict = self._verdict
         with self._rollback.revisiting():
             for rows in (list(range(first, verdict.batch, count)) for first in range(count)):
                 expected = batch_dims.select(whole, verdict.outputs, rows, verdict.batch)
-                if not batch_dims.agree(expected, run(rows), tensors.rounding(trees.tensors(expected))):
+                found = self.run(prepare(rows), len(rows))
+                if not batch_dims.agree(expected, found, tensors.rounding(trees.tensors(expected))):
                     raise Unsplittable("a row's output depends on which rows share its micro-batch")
 
-    def _side_effect(self, caveat: str) -> None:
-        self._verdict.side_effect = self._verdict.side_effect or caveat
-        if self.exact:
-            raise SideEffect(caveat)
 
-
-class _ScalarLog(torch_private.DispatchMode):
+class _ValueLog(torch_private.DispatchMode):
     """A dispatch mode that notes the values that operations hand to Python."""
 
     def __init__(self) -> None:
@@ -105,10 +106,10 @@ class _ScalarLog(torch_private.DispatchMode):
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
-        if (
-            isinstance(result, (bool, int, float))
-            and torch_private.op_name(op).startswith("aten::")
-            and not torch_private.in_backward()
-        ):
+        name = torch_private.op_name(op)
+        if name.endswith((torch_private.ITEM, "::equal", "::allclose")) and not only_chooses_a_kernel():
             self.values.append(result)
         return result
+
+    def see_tensor(self, tensor: Tensor) -> None:
+        self.values.append(tensor.tolist())

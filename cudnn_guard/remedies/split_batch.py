@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,10 +17,11 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.operation import OpTarget
 from cudnn_guard.levels.step import StepTarget
-from cudnn_guard.microbatch import accumulation, counts
+from cudnn_guard.microbatch import accumulation, candidates, counts
 from cudnn_guard.microbatch.accumulation import Accumulated
+from cudnn_guard.microbatch.batch_dims import spans
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
-from cudnn_guard.microbatch.runner import MicroBatched, Tier
+from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
 from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
@@ -68,7 +69,9 @@ class FindChunks(Plan[Target]):
 def plans(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
     if fault.silent:
         return
-    if isinstance(target, OpTarget):
+    if fault.overflowed:
+        yield from _after_overflow(fault, target)
+    elif isinstance(target, OpTarget):
         yield from _chunks(fault, target)
     elif isinstance(target, MicroBatchBackward):
         yield from SmallerMicroBatches.propose(fault, target)
@@ -80,6 +83,37 @@ def plans(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
             yield FindChunks(cost=_CHUNKS_COST + 0.01, finds_op=True, action=action, caveats=caveats)
         if target.models():
             yield from _micro_batches(fault, target)
+
+
+def _after_overflow(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
+    """The call has passed in host memory. Later ones get more micro-batches than it had, if those are exact."""
+    if isinstance(target, StepTarget) and target.shape not in target.history.unsplittable:
+        found = (plan for plan in _accumulation(fault, target) if not plan.may_be_inexact)
+        yield from (replace(plan, is_optional=True) for plan in found)
+    elif isinstance(target, ModelTarget) and not fault.training and _may_split(target):
+        known = next((plan for plan in cache.in_force(target) if isinstance(plan, MicroBatched)), None)
+        count = known.count if known else 1
+        if count < ((known and known.most) or _batch_of(target) // fault.settings.min_batch):
+            yield MicroBatched(counts.more_than(count), Tier.WHOLE, True, cost=Tier.WHOLE.cost(training=False))
+
+
+def _may_split(target: ModelTarget) -> bool:
+    """Not a model that returns its loss, nor a step of `generate` that adds to a cache."""
+    call = target.call
+    has_a_cache = "past_key_values" in call.arguments[1] and call.count_inputs(ndim=4) > 1
+    return not (call.index.sharded or has_declined(target) or has_a_cache or _is_likely_futile(Tier.WHOLE, target))
+
+
+def _batch_of(target: ModelTarget) -> int:
+    """The likeliest size of the batch."""
+    batch, dims = next(candidates.candidates(target.call.arguments), (1, None))
+    first = next(iter(target.call.inputs()), None)
+    is_single = (
+        first is not None
+        and first.shape[:1] == (1,)
+        and not any(span.row for span in spans(target.call.arguments, dims))
+    )
+    return 1 if is_single else batch
 
 
 def _chunks(fault: Fault, target: OpTarget) -> Iterator[Chunked]:
@@ -130,9 +164,12 @@ def _is_likely_futile(tier: Tier, target: Target) -> bool:
 def _accumulation(fault: Fault, step: StepTarget) -> Iterator[Accumulated]:
     if fault.kind is FaultKind.CUDNN or not accumulation.can_split(step):
         return
-    last = fault.last(Accumulated) or next(
-        (plan for plan in cache.in_force(step) if isinstance(plan, Accumulated)), None
-    )
+    known = next((plan for plan in cache.in_force(step) if isinstance(plan, Accumulated)), None)
+    resumed = [plan for plan in cache.suspended(step) if isinstance(plan, Accumulated) and fault.overflowed]
+    if resumed:  # it was left out for one call, and is still needed
+        yield Accumulated(resumed[0].count, path=resumed[0].path, cost=0.9)
+        return
+    last = fault.last(Accumulated) or known
     if last is not None and last.refused:
         return
     count = counts.more_than(last.count if last else 1)

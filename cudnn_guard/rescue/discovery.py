@@ -18,6 +18,7 @@ from cudnn_guard.rescue.hooks import RescueHooks
 from cudnn_guard.rescue.manager import CheckpointManager
 from cudnn_guard.rescue.objects import StatefulObjects, parameters_of
 from cudnn_guard.rescue.rescue import Rescue, as_path
+from cudnn_guard.state.weak import WeakIdDict, when_gone
 
 _CAVEAT = "Its models and optimizers were found by watching the script. Schedulers and the data's position were not."
 
@@ -57,7 +58,7 @@ class _DiscoveringManager(CheckpointManager):
         path = self.directory.path
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / f".rank-{environment.rank()[0] or 0}.lock").open("wb")
-        weakref.finalize(self, lock.close)
+        when_gone(self, lock.close)
         if sys.platform != "win32":
             import fcntl
 
@@ -72,19 +73,18 @@ class _DiscoveredObjects(StatefulObjects):
     """The optimizers that have stepped, and the outermost modules whose parameters they update."""
 
     def __init__(self) -> None:
-        self._seen: weakref.WeakValueDictionary[int, Module | Optimizer] = weakref.WeakValueDictionary()
-        self._names: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._seen: WeakIdDict[bool] = WeakIdDict()
+        self._names: dict[str, weakref.ref[Any]] = {}
         self._known = 0
 
     def named(self) -> dict[str, Any]:
-        if self._known != len(self._seen):  # something is new, or has been dropped
-            self._known = len(self._seen)
-            self._names = weakref.WeakValueDictionary(_name(list(self._seen.values())))
-        return dict(self._names)
+        if self._known != len(seen := self._seen.owners()):  # something is new, or has been dropped
+            self._known, self._names = len(seen), {name: weakref.ref(item) for name, item in _name(seen).items()}
+        return {name: item for name, ref in self._names.items() if (item := ref()) is not None}
 
     def notice(self, trained: Module | Optimizer) -> None:
-        if id(trained) not in self._seen:
-            self._seen[id(trained)] = trained
+        if self._seen.get(trained) is None:
+            self._seen.put(trained, True)
             self._known = -1
 
     def optimizers(self) -> list[Optimizer]:

@@ -8,7 +8,8 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from functools import partial
+from typing import Any, Concatenate, ParamSpec
 
 import torch
 from torch.nn import Module
@@ -20,6 +21,7 @@ from cudnn_guard.rescue.loop import Mode
 from cudnn_guard.rescue.manager import CheckpointManager
 from cudnn_guard.rescue.objects import identity, innermost
 from cudnn_guard.rescue.step_counter import StepCounter
+from cudnn_guard.state.weak import when_gone
 
 P = ParamSpec("P")
 
@@ -296,7 +298,8 @@ class RescueHooks:
 
         for optimizer in self._manager.objects.optimizers():
             with contextlib.suppress(AttributeError):  # a wrapper that skips `Optimizer.__init__` takes no hooks
-                weakref.finalize(self, innermost(optimizer).register_step_post_hook(hook).remove)
+                handle: Any = innermost(optimizer).register_step_post_hook(hook)
+                when_gone(self, partial(handle.hooks_dict_ref().pop, handle.id, None))
 
     def _warn(self, text: str) -> None:
         if text not in self._warnings and len(self._warnings) < 10:

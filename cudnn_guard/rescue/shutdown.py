@@ -8,15 +8,15 @@ import ctypes
 import os
 import signal
 import threading
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from cudnn_guard.reporting.log import log
 from cudnn_guard.rescue.writer import AsyncWriter
+from cudnn_guard.state.weak import WeakIdDict
 
-_watched: weakref.WeakSet[AsyncWriter] = weakref.WeakSet()
+_watched: WeakIdDict[bool] = WeakIdDict()  # by writer
 _wakeup: tuple[int, int, int] | None = None  # the pipe's two ends, and the descriptor that Python woke before
 _forking = threading.local()
 
@@ -37,7 +37,7 @@ class _SigtermHandler:
 
 def watch(writer: AsyncWriter) -> None:
     """Have this writer flushed before the process ends. Only the main thread can take over SIGTERM."""
-    _watched.add(writer)
+    _watched.put(writer, True)
     if os.name != "posix" or threading.current_thread() is not threading.main_thread():
         return
     previous = signal.getsignal(signal.SIGTERM)
@@ -75,7 +75,7 @@ def _on_sigterm() -> None:
 
 
 def _write_all(level: str = "INFO", prefix: str = "") -> None:
-    for writer in list(_watched):
+    for writer in _watched.owners():
         if sentences := writer.flush_unwritten():
             log(level, prefix + " ".join(sentences))
 
@@ -91,9 +91,9 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     global _wakeup
-    for writer in _watched:
+    for writer in _watched.owners():
         writer.never_free()
-    _watched.clear()
+    _watched.entries.clear()
     handler = signal.getsignal(signal.SIGTERM)
     if isinstance(handler, _SigtermHandler):
         signal.signal(signal.SIGTERM, handler.previous)

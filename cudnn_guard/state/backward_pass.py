@@ -38,6 +38,11 @@ class BackwardPass:
         return bool(self.options.get("accumulate_grad"))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is `backward()` without further arguments."""
+        return self.accumulates and not (self.create_graph or self.inputs or self.left_out)
+
+    @property
     def graph(self) -> Region:
         if self._graph is None:
             self._graph = graphs.explore(graphs.edges(self.roots))

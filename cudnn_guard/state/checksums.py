@@ -10,10 +10,8 @@ from torch import Tensor
 
 from cudnn_guard import torch_private
 from cudnn_guard.state import tensors
-from cudnn_guard.state.flat_copy import flat_copies
 
-_SAMPLE = 2**18  # elements
-_SPREAD = 256
+_SAMPLE = 2**13  # elements
 
 
 class Checksum:
@@ -33,28 +31,17 @@ class Checksum:
         return _norms(self._tensors, 1)
 
 
-class Fingerprint(Checksum):
-    """A checksum that also sees integers, signs and order, by a few elements of each tensor. It is slower."""
-
-    def _read(self) -> list[Tensor]:
-        with torch.no_grad(), torch_private.unobserved():
-            samples = flat_copies(map(_spread, filter(tensors.is_plain, self._tensors)))
-        return [*super()._read(), *(sample.flat for sample in samples)]
-
-
 class Sample:
     """A little of an output, to tell whether a recomputation gave the same."""
 
-    __slots__ = ("_taken_at", "_values")
+    __slots__ = ("_values",)
 
     def __init__(self, tensor: Tensor) -> None:
         with torch_private.unobserved():
-            self._values = corner(tensor).clone() if tensor.numel() > _SAMPLE else tensor.detach()
-        self._taken_at = tensors.version(self._values)
+            self._values = _spread(tensor).clone()
 
-    def matches(self, tensor: Tensor) -> bool:
-        overwritten = tensors.version(self._values) != self._taken_at
-        return overwritten or tensors.close(self._values, corner(tensor), tensors.rounding([tensor]))
+    def matches(self, tensor: Tensor, tolerance: float) -> bool:
+        return tensors.close(self._values, _spread(tensor), tolerance)
 
 
 def are_finite(found: Iterable[Tensor]) -> bool:
@@ -62,17 +49,10 @@ def are_finite(found: Iterable[Tensor]) -> bool:
     return all(math.isfinite(group.max().item()) for group in _norms(found, math.inf))
 
 
-def corner(tensor: Tensor) -> Tensor:
-    corner = tensor.detach()
-    while corner.numel() > _SAMPLE:
-        corner = corner[0] if corner[0].numel() >= _SAMPLE else corner[: _SAMPLE // corner[0].numel()]
-    return corner
-
-
 def _spread(tensor: Tensor) -> Tensor:
-    each = int(_SPREAD ** (1 / max(1, tensor.dim())))
-    sample = tensor.detach()[tuple(slice(None, None, size // each + 1) for size in tensor.shape)].flatten()
-    return sample.int_repr() if sample.is_quantized else sample.view(torch.uint8) if sample.itemsize == 1 else sample
+    """Evenly spaced elements of each dimension, in one view."""
+    each = int(_SAMPLE ** (1 / max(1, tensor.dim())))
+    return tensor.detach()[tuple([slice(None, None, size // each + 1) for size in tensor.shape])]
 
 
 def _norms(found: Iterable[Tensor], order: float) -> list[Tensor]:

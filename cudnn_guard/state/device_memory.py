@@ -7,25 +7,25 @@ import gc
 import time
 from collections.abc import Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard.allocator import fallback
+from cudnn_guard.state.weak import WeakIdDict
 
 MIB = 2**20
 _SHARE_FOR_COLLECTING = 0.2  # of the time, at most, where faults come thick and fast
 _next_collection = 0.0
 
-dispensable: WeakKeyDictionary[object, Any] = WeakKeyDictionary()  # held only to save time, and so released first
+dispensable: WeakIdDict[Any] = WeakIdDict()  # held only to save time, and so released first
 
 
 def release(collect: bool) -> None:
     """Only a collection frees the tensors in reference cycles, but it takes too long to do before every attempt."""
     global _next_collection
-    dispensable.clear()
+    dispensable.entries.clear()
     if collect and (start := time.monotonic()) >= _next_collection:
         gc.collect()
         _next_collection = start + (time.monotonic() - start) / _SHARE_FOR_COLLECTING

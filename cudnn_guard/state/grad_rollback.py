@@ -24,6 +24,7 @@ class GradRollback:
         self._added: dict[int, set[int]] = {}  # by the number of the backward pass in the call
         self._kept: dict[int, tuple[Tensor, GradVersion]] = {}
         self._copies: dict[int, Tensor] = {}
+        self._dropped: list[tuple[Tensor, Tensor]] = []  # leaves, with the gradients that were taken from them
         self.edited = False
         self._in_reducer = False
 
@@ -32,6 +33,7 @@ class GradRollback:
 
     def begin(self, tracker: GradTracker, copy: bool = False) -> set[int]:
         """The leaves that this backward pass must leave out. A NaN can only be taken out of a sum with a `copy`."""
+        self.let_go()
         if self._trackers:
             self.edited |= self.was_edited_since()
         elif self._kept:
@@ -63,11 +65,22 @@ class GradRollback:
             self._added.setdefault(index, set()).update(keys if in_reducer else held[index])
             for key in keys - held[index]:
                 grad = leaves[key].grad
+                self._dropped += [(leaves[key], grad)] if grad is not None and key not in self._copies else []
                 leaves[key].grad = grad.copy_(self._copies[key]) if grad is not None and key in self._copies else None
         leaves.update((id(parameter), parameter) for parameter in parameters)
         self._kept = {key: (leaves[key], mark) for key, mark in grad_versions(leaves.values()).items()}
         self._in_reducer = in_reducer
         self._trackers.clear()
+
+    def let_go(self) -> None:
+        """Free the failed call's gradients."""
+        self._dropped.clear()
+
+    def put_back(self) -> None:
+        """Give them back if they are still there, since the function will not be called again."""
+        for leaf, grad in self._dropped:
+            leaf.grad = grad
+        self.let_go()
 
     def _check_the_call_so_far(self) -> None:
         """`zero_grad` before backward wipes what the failed call has added; any other edit would count twice."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +13,21 @@ from torch.nn import Module
 
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.arguments import ArgumentState
-from cudnn_guard.state.audit import Audit, Flag
-from cudnn_guard.state.checksums import Fingerprint, Sample
-from cudnn_guard.state.errors import NotApplicable, StateCorrupted
+from cudnn_guard.state.checksums import Sample
+from cudnn_guard.state.effects.check import SideEffectCheck
+from cudnn_guard.state.effects.failure_point import FailurePoint
+from cudnn_guard.state.errors import NotApplicable, Rehearsed, SideEffect
 from cudnn_guard.state.module_index import index_of, is_due
 from cudnn_guard.state.rollback import Rollback
 from cudnn_guard.state.trees import Arguments
 
 Signature = tuple[object, ...]
 
-_MAX_DEEP_SIGNATURES = 16
+_MAX_ITEM_BYTES = 8
+
+
+class _WeakInput(weakref.ref[Tensor]):
+    """An input between forward and backward."""
 
 
 def current_modes(training: bool) -> tuple[bool, ...]:
@@ -40,11 +46,13 @@ class ModelCall:
     ddp: ranks.Ddp | None = None
     warmed_up = False  # whether this model has passed at this size before
     guards_ops = False  # whether its operations are intercepted
+    watches_ops = False  # whether they are intercepted for their errors alone
+    calls_ops_itself = False  # whether the program's own code has called one, and not a layer of torch's
     has_op_plans = False  # whether one of them has a remembered plan
     alone = True  # whether it issued no collective; known once it has returned
     rollback: Rollback | None = None
+    failures: tuple[FailurePoint, ...] = ()  # how far its failed runs have come
     sample: Sample | None = None  # of its output
-    release_saves: Callable[[], object] = tuple  # those that a plan's own hooks hold
 
     def __init__(
         self, module: Module, run: Callable[..., Any], eager: Callable[..., Any], arguments: Arguments
@@ -58,28 +66,47 @@ class ModelCall:
         self.signature = signature(inputs, self.modes)
         self.size = sum(map(Tensor.numel, inputs))
         self.collectives = ranks.count_collectives()
-        seen = index.known.signatures
-        deep = len(seen) < _MAX_DEEP_SIGNATURES and self.signature not in seen  # caches are filled for new shapes
-        if deep:
-            seen.add(self.signature)
+        known, thread = index.known, threading.get_ident()
+        if known.thread != thread:
+            known.is_shared, known.thread = known.thread is not None, thread
+        self.is_examined = is_due(index.uses)  # whether the guard takes the time to learn from this call
         try:
             if index.lazy:
                 self.retry_blocker = "this call has given a lazy module its weights"
             else:
-                deep = deep or is_due(index.uses)
-                self.rollback = Rollback(index, deep, ArgumentState(arguments, inputs), audited=True)
+                python = known.python_random or self.is_examined
+                self.rollback = Rollback(index, ArgumentState(arguments, inputs), python, keeps_all=False)
         except Exception as problem:  # such as no memory at all
             self.retry_blocker = f"the model's state could not be copied before the call ({type(problem).__name__})"
 
     def start(self) -> None:
-        """Until now the arguments have stood still, and were read only once. A cache makes that costly."""
+        """Drop the cached argument leaves, because forward may change the arguments."""
         self._leaves = None
+
+    def let_go(self) -> None:
+        """Until backward fails, hold large inputs weakly. The program may drop them, as it does one that is cast."""
+        if self.size * _MAX_ITEM_BYTES > tensors.NEGLIGIBLE_BYTES:
+            self.arguments = _map_arguments(_weakly, self.arguments)
+
+    def has_lost_an_input(self) -> bool:
+        given = (*self.arguments[0], *self.arguments[1].values())
+        return any(type(value) is _WeakInput and value() is None for value in given)
+
+    def take_back(self) -> None:
+        if self.has_lost_an_input():
+            self.retry_blocker = self.retry_blocker or "the program has dropped the model's input"
+        self.arguments = _map_arguments(lambda value: value() if type(value) is _WeakInput else value, self.arguments)
 
     def leaves(self) -> Sequence[Any]:
         return trees.argument_leaves(*self.arguments) if self._leaves is None else self._leaves
 
     def inputs(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
+
+    def count_inputs(self, ndim: int) -> int:
+        """As they were ahead of the call."""
+        entries: Any = self.signature[1:]
+        return sum(len(shape) == ndim for shape, _ in entries)
 
     def note_collectives(self) -> None:
         """The forward pass has ended, in one way or the other."""
@@ -105,21 +132,24 @@ class ModelCall:
             return False
         return True
 
-    @contextlib.contextmanager
-    def again(self, flag: Flag) -> Iterator[None]:
-        """Roll back, and audit the second run. If that fails too, the model is left as it was before the call."""
+    def run_again(self, run: Callable[[], Any]) -> Any:
+        """Roll back, and make the call under a check. If that fails too, the model is as the first failure left it."""
         rollback = self.check_repeatable()
-        rollback.restore()
-        weights = Fingerprint(self.module.parameters())
+        failed, check = rollback.now(self.arguments), SideEffectCheck(rollback.restored(), self.failures)
+        failed.snapshot.drop_graphs()
         try:
-            with Audit([rollback], [self.module], self.inputs(), flag):
-                yield
-        except BaseException:
-            with contextlib.suppress(NotApplicable, RuntimeError):
+            rollback.restore()
+            try:
+                return check.run(run)
+            except Rehearsed:
                 rollback.restore()
+            return run()
+        except BaseException as error:
+            self.retry_blocker = str(error) if isinstance(error, SideEffect) else self.retry_blocker
+            self.failures += (FailurePoint(error),) if check.has_ended else ()
+            rollback.restore()
+            failed.restore(caches=False)
             raise
-        if not weights.is_current():
-            raise StateCorrupted("the model's forward changes weights, so the failed attempt may have changed them")
 
 
 def rnn_dropout_caveats(models: Iterable[Module]) -> list[str]:
@@ -127,3 +157,12 @@ def rnn_dropout_caveats(models: Iterable[Module]) -> list[str]:
     if any(rnn.training and rnn.dropout and rnn.num_layers > 1 and next(rnn.parameters()).is_cuda for rnn in layers):
         return ["cuDNN's RNN dropout cannot be rewound, so the second run draws other masks."]
     return []
+
+
+def _weakly(value: Any) -> Any:
+    is_large = isinstance(value, Tensor) and tensors.size_in_bytes(value) > tensors.NEGLIGIBLE_BYTES
+    return _WeakInput(value) if is_large and not (value.requires_grad and value.is_leaf) else value
+
+
+def _map_arguments(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:
+    return tuple(map(function, arguments[0])), {name: function(value) for name, value in arguments[1].items()}

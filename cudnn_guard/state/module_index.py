@@ -6,7 +6,8 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,24 +16,22 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from cudnn_guard import torch_private
-from cudnn_guard.state.places import Root
+from cudnn_guard.state import trees
 from cudnn_guard.state.weak import WeakIdDict
 
 _DEREFERENCE = weakref.ref.__call__
 _REFRESH_EVERY = 256
-_ALWAYS_READ = (list, dict, deque, set, Tensor, type(None))
+_MAY_HOLD_STATE = (list, dict, deque, set, tuple, Tensor, type(None))
 _SAME_IN_BOTH_MODES = frozenset((nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.LayerNorm, nn.ReLU, nn.Sequential))
 
 
 @dataclass
 class KnownState:
-    """What deep snapshots have found out about a model, so that the usual, shallow ones cover it too."""
+    """What a model's calls have shown."""
 
-    nested: set[Root] = field(default_factory=set)  # these lead to tensors, generators or something that changes
-    written: set[Root] = field(default_factory=set)  # these lead to tensors that are changed in place
-    changed: set[tuple[Root, object]] = field(default_factory=set)  # the attributes and hooks that its forward sets
     python_random: bool = False  # whether it draws from Python's or NumPy's global generator
-    signatures: set[object] = field(default_factory=set)  # of the calls that have had a deep snapshot
+    thread: int | None = None  # that called it last
+    is_shared: bool = False  # whether several threads have called it
 
 
 class ModuleIndex:
@@ -45,25 +44,30 @@ class ModuleIndex:
         self.weighted = _refs(m for m in modules if torch_private.own_parameters(m))
         self.norms = _refs(m for m in modules if is_plain_norm(m) and m.running_mean is not None)
         self.buffered = _refs(m for m in modules if not is_plain_norm(m) and torch_private.own_buffers(m))
-        self.hooked = _refs(m for m in modules if torch_private.hooks(m))
-        self.classes = list(dict.fromkeys(type(m) for m in modules if not is_builtin(m)))
+        # A module of torch's own keeps nothing between calls, unless a hook or its parent makes it.
+        self.stateful = [
+            (weakref.ref(m), [name for name in own_attributes(m) if _may_hold_state(vars(m)[name])])
+            for m in modules
+            if not is_builtin(m) or torch_private.hooks(m)
+        ]
+        self.stateless = _refs(m for m in modules if is_builtin(m) and not torch_private.hooks(m))
         self.sharded = any(map(_is_sharded, modules))
         self.compiled = any(isinstance(m, torch_private.ScriptModule) or torch_private.is_compiled(m) for m in modules)
         self.lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules)
         self.uses = 0
-        self.choose_attributes()
+        self._hooked: list[weakref.ref[Module]] = []
+        self._hook_count, self.has_users_hooks = -1, False  # as of the latest snapshot
 
-    def choose_attributes(self) -> None:
-        """A module of torch's own keeps nothing between calls, unless a hook or its parent makes it."""
-        nested, owners = self.known.nested, {owner for owner, _ in self.known.nested}
-        self.stateful = [
-            (
-                weakref.ref(m),
-                [k for k in own_attributes(m) if isinstance(vars(m)[k], _ALWAYS_READ) or (id(m), k) in nested],
-            )
-            for m in alive(self.modules)
-            if not is_builtin(m) or id(m) in owners or torch_private.hooks(m)
-        ]
+    def hooked_modules(self, fresh: bool = False) -> list[weakref.ref[Module]]:
+        if (count := torch_private.users_hook_count()) != self._hook_count or fresh:
+            hooked = list(filter(torch_private.has_hooks, alive(self.modules)))
+            self._hooked, self._hook_count = _refs(hooked), count
+            self.has_users_hooks = not all(is_ours(hook) for m in (None, *hooked) for hook in torch_private.hooks(m))
+        return self._hooked
+
+    def forget_hooks(self) -> None:
+        """A rollback may put some back, which no counter shows."""
+        self._hook_count = -1
 
     def parameters(self) -> list[Tensor]:
         """Those that learn."""
@@ -80,7 +84,7 @@ _indexes: WeakIdDict[ModuleIndex] = WeakIdDict()
 
 
 def index_of(model: Module, fresh: bool = False) -> ModuleIndex:
-    """A model seldom changes, and the audit of a second run does not rely on the index."""
+    """A model seldom changes, and a second run may not change what a stale index has missed."""
     index = _indexes.get(model)
     uses = 1 if index is None else index.uses + 1
     if index is None or fresh or is_due(uses):
@@ -103,6 +107,14 @@ def is_builtin(module: Module) -> bool:
     return type(module).__module__.startswith(torch_private.HOMES_OF_MODULES)
 
 
+def is_ours(hook: Any) -> bool:
+    return home_of(hook).startswith("cudnn_guard.")
+
+
+def home_of(hook: Any) -> str:
+    return str(getattr(hook.func if isinstance(hook, partial) else hook, "__module__", ""))
+
+
 def is_trivial(module: Module) -> bool:
     """One of torch's own activations, losses and the like."""
     return torch_private.is_bare(module) and is_builtin(module)
@@ -121,6 +133,10 @@ def unwrapped(model: Module) -> Module:
     model = torch_private.uncompiled(model)
     inner = getattr(model, "module", None) if "Parallel" in type(model).__name__ else None
     return unwrapped(inner) if isinstance(inner, Module) else model
+
+
+def _may_hold_state(value: Any) -> bool:
+    return isinstance(value, _MAY_HOLD_STATE) and not (isinstance(value, tuple) and trees.is_constant(value))
 
 
 def _refs(modules: Iterable[Module]) -> list[weakref.ref[Module]]:

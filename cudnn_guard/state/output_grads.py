@@ -35,12 +35,13 @@ class OutputGradHook:
     def __init__(self, count: int) -> None:
         self.count = count
         self.grads: dict[int, Tensor | None] = {}
-        self.on_arrival: Callable[[OutputGradHook], None] | None = None
+        self.on_arrival: Callable[[OutputGradHook, int], bool] | None = None  # says whether to keep so many bytes
 
     def arrive(self, index: int, number: int, grads: tuple[Tensor | None, ...]) -> None:
         if self.on_arrival is not None:
-            self.on_arrival(self)
-            self.grads[index] = grads[number]
+            kept = (grad for grad in (*self.grads.values(), grads[number]) if grad is not None)
+            if self.on_arrival(self, sum(map(tensors.size_in_bytes, kept))):
+                self.grads[index] = grads[number]
 
 
 PendingCalls = dict[weakref.ref[OutputGradHook], ModelCall]
@@ -51,8 +52,6 @@ def await_backward(call: ModelCall, output: Any, pending: PendingCalls) -> None:
     if len(outputs) > _MAX_OUTPUTS:
         call.retry_blocker = "the model has too many outputs"
         outputs = outputs[:1]
-    if call.rollback is not None:
-        call.rollback.snapshot.drop_graphs()
     if given and not call.is_repeatable():  # an input that was changed in place now leads to this call's nodes
         call.retry_blocker, call.arguments, call.rollback, given = call.retry_blocker or CHANGED, ((), {}), None, set()
     hook = OutputGradHook(len(outputs))
@@ -63,9 +62,10 @@ def await_backward(call: ModelCall, output: Any, pending: PendingCalls) -> None:
         if node is not None and id(tensor) not in given:  # the call holds its inputs, so they must not hold the hook
             node.metadata.setdefault(_KEY, []).append((hook, tensor.output_nr, index))
             torch_private.add_node_prehook(node, partial(hook.arrive, index, tensor.output_nr))
-    pending[weakref.ref(hook, partial(_forget, pending))] = call
+    call.let_go()
+    pending[weakref.ref(hook, pending.pop)] = call
     if len(pending) > _MAX_PENDING:
-        _forget(pending, next(iter(pending)))
+        pending.pop(next(iter(pending)), None)
 
 
 def note_update(optimizer: Optimizer, pending: PendingCalls) -> None:
@@ -81,5 +81,6 @@ def output_edges(hook: OutputGradHook, nodes: Iterable[Node]) -> dict[Edge, int]
     return {(node, nr): index for node, data in entries for owner, nr, index in data.get(_KEY, ()) if owner is hook}
 
 
-def _forget(pending: PendingCalls, key: weakref.ref[OutputGradHook]) -> None:
-    pending.pop(key, None)
+def is_output(node: Any) -> bool:
+    """Whether it is the node of a model's output."""
+    return _KEY in node.metadata

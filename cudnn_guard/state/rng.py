@@ -28,6 +28,12 @@ class RandomState:
         others = (random.getstate(), _numpy_state()) if python else (None, None)
         return cls(torch.default_generator.get_state(), cuda, *others)
 
+    def generators(self) -> list[object]:
+        """Those that it has read. torch's first stands for all of torch's."""
+        found: list[object] = [torch.default_generator]
+        found += [random.random.__self__] if self.python is not None else []  # type: ignore[attr-defined]
+        return found + ([sys.modules["numpy.random"].rand.__self__] if self.numpy is not None else [])
+
     def python_has_moved(self) -> bool:
         """Python's or NumPy's, as far as they were read."""
         numpy = self.numpy is not None and pickle.dumps(self.numpy) != pickle.dumps(_numpy_state())

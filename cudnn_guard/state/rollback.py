@@ -1,25 +1,27 @@
-"""Going back to the start of a call. Every second run, micro-batch and recomputation does so through this type."""
+"""Going back to the start of a model's call. Every second run and every micro-batch does so through this type."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import torch
 from torch.nn import Module
 
-from cudnn_guard.state import trees
+from cudnn_guard import torch_private
+from cudnn_guard.state import threads, trees
 from cudnn_guard.state.arguments import ArgumentState
+from cudnn_guard.state.effects.check import Restored
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import ModuleIndex, alive
-from cudnn_guard.state.places import Origin
 from cudnn_guard.state.rng import RandomState
 from cudnn_guard.state.snapshot import Snapshot
 from cudnn_guard.state.trees import Arguments
 
 AUTOCAST_DEVICES = ("cuda", "cpu")
+OTHER_THREADS = "another thread is running, whose work a rollback could undo"
 
 
 class TrainingModes:
@@ -30,64 +32,97 @@ class TrainingModes:
     def __init__(self, modules: list[weakref.ref[Module]]) -> None:
         self._refs, self._training = modules, [(module := ref()) is not None and module.training for ref in modules]
 
-    def restore(self) -> None:
-        for ref, training in zip(self._refs, self._training, strict=True):
-            if (module := ref()) is not None and module.training != training:
-                module.training = training
-
-    def modules(self) -> list[Module]:
-        return alive(self._refs)
+    def switched(self) -> list[Module]:
+        pairs = ((ref(), training) for ref, training in zip(self._refs, self._training, strict=True))
+        return [module for module, training in pairs if module is not None and module.training != training]
 
 
 class Rollback:
-    """The state of some modules, of their call's arguments and of the random generators, at one moment."""
+    """The state of some modules, of their call's arguments and of the global generators, at one moment.
 
-    __slots__ = ("_autocast", "arguments", "modes", "random", "snapshot")
+    While another thread runs, it leaves alone all that this thread may use: the generators, Python's objects but for a
+    key-value cache, and the buffers of a model that several threads call. A second run may then not change those.
+    """
+
+    __slots__ = ("_autocast", "_modes", "_threads", "arguments", "random", "snapshot")
 
     def __init__(
         self,
         index: ModuleIndex,
-        deep: bool = False,
         arguments: ArgumentState | None = None,
-        more: Iterable[tuple[Any, Origin]] = (),
-        audited: bool = False,
-        modes: TrainingModes | None = None,
+        python_random: bool = True,
+        keeps_all: bool = True,
     ) -> None:
-        """An `audited` second run shows a draw from Python's generator, which then need not be read each time."""
-        self.snapshot, self.arguments = Snapshot(index, deep, more=more), arguments
-        self.random = RandomState.capture(python=deep or not audited or index.known.python_random)
-        self.modes = modes
+        """Reading Python's and NumPy's generators is slow, and keeping all tensors takes memory."""
+        self.snapshot, self.arguments = Snapshot(index, keeps_all), arguments
+        self.random, self._threads = RandomState.capture(python_random), threading.enumerate()
         self._autocast: dict[str, torch.dtype] = {}
-        if torch.is_grad_enabled():  # by the time of backward, these may be different
-            self.modes = modes or TrainingModes(index.modal)
+        self._modes: TrainingModes | None = None
+        if keeps_all or torch.is_grad_enabled():  # by the time of backward, these may be different
+            self._modes = TrainingModes(index.modal)
             self._autocast = {d: torch.get_autocast_dtype(d) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d)}
 
-    def check(self) -> None:
-        """Raise `NotApplicable` if it is known that `restore` would miss something."""
-        if reason := self.snapshot.why_incomplete():
-            raise NotApplicable(reason)
-        if self.arguments is not None:
-            self.arguments.check()
+    @property
+    def is_alone(self) -> bool:
+        return not threads.are_others_running(self._threads)
 
-    def restore(self, random: bool = True, hooks_state: bool = True) -> None:
-        self.snapshot.restore(hooks_state)
-        if self.modes is not None:
-            self.modes.restore()
-        if self.arguments is not None:
-            self.arguments.restore()
-        if random:
+    def check(self, arguments: bool = True) -> None:
+        """Raise `NotApplicable` if it is known that `restore` would miss something."""
+        snapshot, plain = self.snapshot, self.arguments.plain if self.arguments else []
+        if snapshot.has_lost_a_tensor():
+            raise NotApplicable("the failed run has changed one of the model's tensors in place, too large to copy")
+        if arguments and self.arguments is not None:
+            self.arguments.check()
+        if not self.is_alone and (
+            any(snapshot.changes())
+            or any(container.changes() for container in plain)
+            or (self._modes and self._modes.switched())
+            or (snapshot.index.known.is_shared and snapshot.tensors_have_changed())
+        ):
+            raise NotApplicable(f"the model's state has changed since the call began, and {OTHER_THREADS}")
+
+    def restore(self, random: bool = True, caches: bool = True) -> None:
+        alone, arguments = self.is_alone, self.arguments
+        if alone:
+            self.snapshot.restore_containers()
+            for module in self._modes.switched() if self._modes else ():
+                module.training = not module.training
+        if alone or not self.snapshot.index.known.is_shared:
+            self.snapshot.restore_tensors()
+        for container in (*arguments.plain * alone, *arguments.caches * caches) if arguments else ():
+            container.restore()
+        if alone and random:
             self.random.restore()
 
-    def learn(self) -> None:
-        """At the end of a call that began with a deep snapshot."""
-        self.snapshot.learn()
-        self.snapshot.index.known.python_random |= self.random.python_has_moved()
+    def restored(self, random: bool = True) -> Restored:
+        """What `restore` puts back. Ask ahead of that, since it hides which tensors were lost."""
+        alone, snapshot, arguments = self.is_alone, self.snapshot, self.arguments
+        found = Restored(modules=alive(snapshot.index.modules), why_not=None if alone else OTHER_THREADS)
+        for module, container in snapshot.containers() if alone else ():
+            holders = {id(container.holder), *([id(module)] if container.holder is vars(module) else [])}
+            found.objects |= {*holders, id(torch_private.unsaved_buffer_names(module))}
+            found.lost |= {(holder, key) for key in container.lost_keys() for holder in (id(module), *holders)}
+        for module in found.modules if alone else ():  # transformers registers hooks at a model's first call
+            found.objects |= set(map(id, torch_private.hook_tables(module)))
+        if alone or not snapshot.index.known.is_shared:
+            found.tensors = snapshot.copied_tensors()
+        if arguments is not None:
+            containers = [*arguments.plain * alone, *arguments.caches]
+            found.objects |= arguments.ids_of(containers)
+            for container in containers:
+                found.lost |= {(each, key) for key in container.lost_keys() for each in arguments.ids_of([container])}
+        found.objects |= set(map(id, self.random.generators())) if alone and random else set()
+        return found
+
+    def now(self, arguments: Arguments | None = None) -> Rollback:
+        """The same state, as it is at present."""
+        state = arguments and ArgumentState(arguments, trees.argument_tensors(*arguments))
+        return Rollback(self.snapshot.index, state)
 
     @contextlib.contextmanager
     def revisiting(self, arguments: Arguments | None = None) -> Iterator[None]:
         """For a recomputation: afterwards everything is as it is now."""
-        inputs = trees.argument_tensors(*arguments) if arguments else []
-        now = Rollback(self.snapshot.index, deep=True, arguments=arguments and ArgumentState(arguments, inputs))
+        inputs, now = trees.argument_tensors(*arguments) if arguments else [], self.now(arguments)
         try:
             yield
         finally:

@@ -1,36 +1,28 @@
-"""What a decorated call has done so far: enough to take it back, and to tell whether a second call does the same."""
+"""What a decorated call has done so far: enough to take back its model calls and its backward passes."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import threading
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import ranks, tensors, trees
+from cudnn_guard.state import ranks, tensors, threads, trees
 from cudnn_guard.state.backward_pass import BackwardPass
-from cudnn_guard.state.checksums import Checksum, Fingerprint
-from cudnn_guard.state.errors import NotApplicable, StateCorrupted
+from cudnn_guard.state.checksums import Checksum
+from cudnn_guard.state.effects.check import Restored
+from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.grad_rollback import GradRollback
-from cudnn_guard.state.input_record import InputRecord
-from cudnn_guard.state.model_call import ModelCall
-from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.model_call import ModelCall, Signature
+from cudnn_guard.state.rng import RandomState
+from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.state.user_state import Stateful, UserState
 
-_MAX_CALLS = 256
 _MAY_HAVE_UPDATED = "a backward pass has ended, and the weights may have been updated since"
-_OTHER_DATA = "the second call gave the model other inputs than the first: it fetches its own batch or changes it"
-
-
-class Stateful(Protocol):
-    """An object that the user has named in `state=`."""
-
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
 class StepRecord:
@@ -41,24 +33,23 @@ class StepRecord:
     went_on = False  # whether it ran a model or a backward pass after its first backward pass
     copies_gradients = False
     _completed = 0  # backward passes
-    _weights: Checksum | None = None  # as they were at the first completed backward pass, or at the rollback
-    _expected: Sequence[InputRecord] = ()
+    _weights: Checksum | None = None  # as they were at the first completed backward pass
+    first_signature: Signature | None = None  # of its first model call
+    model_calls = 0
+    expected_calls = 0  # as many as the attempt that came the furthest has made
     _expected_backwards = 0
     _hidden_leaves = False
     _reducing = False
 
-    def __init__(
-        self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool, start: Callable[[], Rollback]
-    ) -> None:
+    def __init__(self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool, python_random: bool) -> None:
         """`goes_on`: the function may do more after a backward pass, so it pays to note the weights then."""
         self._arguments, self._goes_on = arguments, goes_on
-        self._states = [(each, copy.deepcopy(each.state_dict())) for each in state]
-        self._collectives = ranks.count_collectives()
+        self._state = UserState(state) if state else None
+        self._collectives, self._threads = ranks.count_collectives(), threading.enumerate()
         with torch_private.without_overrides():
-            self.start = start()
+            self.random = RandomState.capture(python_random)
             self._versions = tensors.Versions(trees.argument_tensors(*arguments))
-            self._other_weights = tensors.Versions(self.start.snapshot.index.weights())
-        self.inputs: list[InputRecord] = []
+        self.restored_models: dict[int, Restored] = {}  # by the model's id
         self.first_calls: dict[int, tuple[Module, Rollback]] = {}  # by the model's id
         self.gradients = GradRollback()
         self._leaves: list[Tensor] = []
@@ -68,31 +59,29 @@ class StepRecord:
     def block(self, reason: str) -> None:
         if self.retry_blocker is None:
             self.retry_blocker = reason
-            self.inputs, self._expected, self.first_calls, self._states = [], (), {}, []
+            self.expected_calls, self.first_calls, self._state = 0, {}, None
             if len(self.gradients) >= self._expected_backwards:  # nothing is left to leave out
                 self.gradients, self._expected_backwards = GradRollback(), 0
 
     @property
     def has_caught_up(self) -> bool:
         """Whether the second call has made as many model calls as the first."""
-        return len(self.inputs) >= len(self._expected) or self.retry_blocker is not None
+        return self.model_calls >= self.expected_calls or self.retry_blocker is not None
 
     def see_model(self, call: ModelCall) -> None:
         self.went_on |= self._completed > 0
         if self.retry_blocker:
             return
-        if len(self.inputs) < len(self._expected):
-            self._compare(self._expected[len(self.inputs)], call)
-        if call.rollback is None or call.index.sharded or len(self.inputs) >= _MAX_CALLS:
-            sharded = "its model is sharded or wrapped for several ranks" if call.index.sharded else None
-            self.block(call.retry_blocker or sharded or f"it has made more than {_MAX_CALLS} model calls")
+        if call.rollback is None or call.index.sharded:
+            self.block(call.retry_blocker or "its model is sharded or wrapped for several ranks")
             return
-        self.inputs.append(InputRecord(call, self.inputs[-1] if self.inputs else None))
+        self.model_calls += 1
+        self.first_signature = self.first_signature or call.signature
         self.first_calls.setdefault(id(call.module), (call.module, call.rollback))
 
     def enter_ddp(self, ddp: Module) -> bool:
         """Whether to go past the wrapper, which has done its part in the failed call."""
-        if self._expected and self.ddp is not None and self.ddp.wrapper is ddp and not self.has_caught_up:
+        if self.ddp is not None and self.ddp.wrapper is ddp and not self.has_caught_up:
             return True
         self._check_collectives()
         if self.ddp is not None or self._completed:
@@ -110,8 +99,6 @@ class StepRecord:
         self._check_collectives()
         if self.retry_blocker and len(self.gradients) >= self._expected_backwards:
             return
-        if len(self.gradients) < self._expected_backwards:
-            self._check_weights()
         backward.ddp = backward.ddp or self.ddp
         backward.left_out = self.gradients.begin(backward.tracker, self.copies_gradients)
         self._leaves = backward.tracker.leaves
@@ -147,17 +134,39 @@ class StepRecord:
             self.block(_MAY_HAVE_UPDATED)
         if not self._versions.are_among(trees.argument_tensors(*self._arguments)):
             self.block("it has changed its arguments in place")
-        if self._other_weights.changed():
-            self.block("it has updated weights")
-        for rollback in self.rollbacks():
-            if reason := rollback.snapshot.why_incomplete():
-                self.block(reason)
-        if not all(record.is_intact() for record in self.inputs):
-            self.block("the inputs of its model are gone or changed, so those of a second call cannot be checked")
+        for _, rollback in self.first_calls.values():
+            try:
+                rollback.check(arguments=False)
+            except NotApplicable as refusal:
+                self.block(str(refusal))
+                break
         if self.retry_blocker:
             raise NotApplicable(f"the function cannot be called again: {self.retry_blocker}")
 
-    def roll_back(self) -> None:
+    @contextlib.contextmanager
+    def rolled_back(self) -> Iterator[Restored]:
+        """Around a second call. If that fails too, the program is as the first failure left it."""
+        self.check()
+        failed = [rollback.now() for _, rollback in self.first_calls.values()]
+        for rollback in failed:
+            rollback.snapshot.drop_graphs()
+        random, state, gradients = RandomState.capture(), self._state and UserState(self._state.objects), self.gradients
+        restored = self.roll_back()
+        try:
+            yield restored
+        except BaseException:
+            if not self.retry_blocker:  # or it has come further than the first, to where nothing can be taken back
+                for rollback in failed:
+                    rollback.restore(random=False)
+                if not threads.are_others_running(self._threads):
+                    random.restore()
+                if state is not None:
+                    state.restore()
+                gradients.put_back()
+            raise
+
+    def roll_back(self) -> Restored:
+        """Returns what the function may change from its start. A model's state is that of its first call."""
         self.check()
         self._expected_backwards = max(self._expected_backwards, len(self.gradients))
         try:
@@ -166,50 +175,28 @@ class StepRecord:
         except NotApplicable as refusal:
             self.block(str(refusal))
             self.check()
-        if self.ddp is not None:  # the second call goes past the wrapper, so the buffers stay as it has broadcast them
-            self.start.snapshot.restore()
-        for _, rollback in reversed(self.first_calls.values()):
-            rollback.snapshot.restore_for_step()
-            if rollback.arguments is not None:
-                with contextlib.suppress(NotApplicable):  # the second call's inputs are compared with the first's
-                    rollback.arguments.restore()
-        if self.ddp is None:
-            self.start.snapshot.restore()
-        self.start.random.restore()
-        if self.start.modes is not None:
-            self.start.modes.restore()
-        for each, state in self._states:
-            each.load_state_dict(copy.deepcopy(state))
-        self._expected, self.inputs, self._completed = self.furthest(), [], 0
-        self._collectives = ranks.count_collectives()
-        self._weights = Fingerprint(self._all_weights())
-
-    def furthest(self) -> Sequence[InputRecord]:
-        """The model calls of the attempt that came the furthest."""
-        return max(self._expected, self.inputs, key=len)
+        for key, (_, rollback) in reversed(self.first_calls.items()):
+            self.restored_models[key] = rollback.restored(random=False)
+            rollback.restore(random=False)
+        restored = self._state.restored() if self._state else Restored()
+        if self._state is not None:
+            self._state.restore()
+        if threads.are_others_running(self._threads):
+            restored.why_not = OTHER_THREADS
+        else:
+            self.random.restore()
+            restored.objects |= set(map(id, self.random.generators()))
+        restored.gradients = tensors.storages(w.grad for w in self._all_weights() if w.is_leaf and w.grad is not None)
+        self.expected_calls, self.model_calls = max(self.expected_calls, self.model_calls), 0
+        self._completed, self._weights, self._collectives = 0, None, ranks.count_collectives()
+        return restored
 
     def models(self) -> list[Module]:
         return [module for module, _ in self.first_calls.values()]
 
-    def rollbacks(self) -> list[Rollback]:
-        return [self.start, *(rollback for _, rollback in self.first_calls.values())]
-
     def _all_weights(self) -> Iterator[Tensor]:
         yield from self._leaves
-        yield from self._other_weights.alive()
         yield from (parameter for module in self.models() for parameter in module.parameters())
-
-    def _compare(self, expected: InputRecord, call: ModelCall) -> None:
-        self._check_weights()
-        _, first = self.first_calls.get(id(call.module), (None, None))
-        if not self.inputs and first and call.rollback and not first.snapshot.has_values_of(call.rollback.snapshot):
-            raise StateCorrupted("it changes buffers before it calls the model, and has done so twice now")
-        if not expected.matches(call):
-            raise StateCorrupted(_OTHER_DATA)
-
-    def _check_weights(self) -> None:
-        if self._weights is not None and not self._weights.is_current():
-            raise StateCorrupted("it changes weights before the point where it failed, and has done so twice now")
 
     def _check_collectives(self) -> None:
         if self.retry_blocker is None and not ranks.none_since(self._collectives):

@@ -11,6 +11,8 @@ from torch.nn import Parameter
 
 from cudnn_guard import torch_private
 
+NEGLIGIBLE_BYTES = 2**20  # the guard holds no larger tensor that the program has dropped
+
 
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else torch_private.version(tensor)
@@ -18,6 +20,11 @@ def version(tensor: Tensor) -> int:
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    with torch_private.without_overrides():
+        return tensor.numel() * tensor.itemsize
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -68,6 +75,3 @@ class Versions:
 
     def changed(self) -> list[Tensor]:
         return [tensor for ref, at in self._versions if (tensor := ref()) is not None and version(tensor) != at]
-
-    def alive(self) -> list[Tensor]:
-        return [tensor for ref, _ in self._versions if (tensor := ref()) is not None]

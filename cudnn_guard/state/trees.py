@@ -114,3 +114,9 @@ def copy_tree(value: Any, function: Callable[[Tensor], Any], depth: int = MAX_DE
 def cost(container: Any) -> int:
     """How much depth a container uses up. Objects often lead to things other than data."""
     return 1 if isinstance(container, (tuple, list, dict)) else 2
+
+
+def is_constant(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_constant, value))
+    return isinstance(value, (*SCALARS, torch.device))

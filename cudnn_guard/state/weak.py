@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from functools import partial
+from operator import attrgetter, methodcaller
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
+
+_DEREFERENCE, _ENTRIES = weakref.ref.__call__, attrgetter("entries")
+_finalizers: dict[object, weakref.ref[object]] = {}
 
 
 class WeakIdDict(Generic[V]):
@@ -21,14 +26,26 @@ class WeakIdDict(Generic[V]):
         return entry[1] if entry is not None and entry[0]() is owner else None
 
     def put(self, owner: object, value: V) -> V:
-        # No cycle: Python 3.10 crashes if it collects a dropped table's references while their owner is being freed.
-        key, table = id(owner), weakref.ref(self)
-        self.entries[key] = weakref.ref(owner, lambda _: (alive := table()) and alive.entries.pop(key, None)), value
+        # The callback is all in C, since Python ignores a Ctrl-C that strikes in one. It makes no cycle either: Python
+        # 3.10 crashes if it collects a dropped table's references while their owner is being freed.
+        tables = filter(None, map(_DEREFERENCE, [weakref.ref(self)]))
+        forget = partial(next, map(methodcaller("pop", id(owner), None), map(_ENTRIES, tables)))
+        self.entries[id(owner)] = weakref.ref(owner, forget), value
         return value
 
     def setdefault(self, owner: object, make: Callable[[], V]) -> V:
         value = self.get(owner)
         return self.put(owner, make()) if value is None else value
+
+    def owners(self) -> list[Any]:
+        return [owner for ref, _ in list(self.entries.values()) if (owner := ref()) is not None]
+
+
+def when_gone(owner: object, function: Callable[[], object]) -> None:
+    """As `weakref.finalize`, for a built-in function. No Python code runs, in which a Ctrl-C would be ignored."""
+    key = object()
+    calls = map(methodcaller("__call__"), [partial(_finalizers.pop, key, None), function])
+    _finalizers[key] = weakref.ref(owner, partial(next, map(list, [calls])))
 
 
 def put_bounded(table: dict[K, V], key: K, value: V, limit: int = 512) -> V:

@@ -12,6 +12,7 @@ from cudnn_guard.engine import retry
 from cudnn_guard.engine.plan import Plan
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.state.errors import NotApplicable
+from tests.training import note
 
 
 @dataclass
@@ -42,7 +43,7 @@ def test_a_kind_of_plan_that_has_taken_long_goes_after_the_others(monkeypatch, p
     tried = []
 
     def wrap(plan, call, target):
-        tried.append(plan.count)
+        note(tried, plan.count)
         raise failure("CUDA out of memory.")
 
     def plans(fault, target):

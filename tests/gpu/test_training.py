@@ -1,7 +1,6 @@
 """Real models, under a real memory cap and real faults."""
 
 import copy
-from array import array
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch import nn
 from cudnn_guard import safe_cudnn
 from tests.gpu.faults import SLICES, cap_memory, errata
 from tests.gpu.test_faults import near
-from tests.training import Guarding, both_forms
+from tests.training import Guarding, both_forms, note
 
 pytestmark = pytest.mark.gpu
 
@@ -73,14 +72,11 @@ def gpt2():
 
 
 def trainer(name, guarding, **options):
-    """A function that makes steps and returns their losses, and the rows that one layer has seen.
-
-    Those go into an array, since the guard would take a list for something that the hook collects.
-    """
+    """A function that makes steps and returns their losses, and the rows that one layer has seen."""
     torch.manual_seed(0)
     model, data, loss_of, layer, dim = globals()[name](**options)
-    optimizer, rows = torch.optim.SGD(model.cuda().parameters(), lr=0.002, momentum=0.5), array("i")
-    layer.register_forward_pre_hook(lambda module, args: rows.append(args[0].shape[dim]))
+    optimizer, rows = torch.optim.SGD(model.cuda().parameters(), lr=0.002, momentum=0.5), []
+    layer.register_forward_pre_hook(lambda module, args: note(rows, args[0].shape[dim]))
 
     @guarding.wrap
     def step(*batch):
@@ -133,8 +129,8 @@ def inference():
     model, x = resnet()[0].cuda().eval(), pictures(256)()[0]
     with torch.inference_mode():
         model(x[:1])  # or cuBLAS puts its workspace into a large block, which can then never be released
-        expected, rows = model(x), array("i")
-        model.conv1.register_forward_pre_hook(lambda module, args: rows.append(len(args[0])))
+        expected, rows = model(x), []
+        model.conv1.register_forward_pre_hook(lambda module, args: note(rows, len(args[0])))
         cap_memory(torch.cuda.max_memory_allocated() // 3)
         with safe_cudnn(remedies=SLICES) as guard:
             near(model(x), expected, 5e-3)
@@ -189,10 +185,10 @@ def last_slice(greedy):
     torch.manual_seed(0)
     layers = (layer for _ in range(16) for layer in (nn.Conv2d(16, 16, 3, padding=1), nn.Tanh()))
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)).cuda()
-    x, rows = torch.randn(256, 16, 128, 128, device="cuda"), array("i")
+    x, rows = torch.randn(256, 16, 128, 128, device="cuda"), []
     expected = torch.autograd.grad(model(x).square().sum(), list(model.parameters()))
     cap_memory(15 * x.nbytes)  # each of the 16 layers keeps as much as the input
-    model[-1].register_forward_pre_hook(lambda module, args: rows.append(len(args[0])))
+    model[-1].register_forward_pre_hook(lambda module, args: note(rows, len(args[0])))
     with safe_cudnn(remedies=SLICES) as guard:
         for _ in range(6):
             del rows[:]

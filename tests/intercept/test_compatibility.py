@@ -20,7 +20,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.testing import inject
-from tests.training import ENGINE, Guarding, Tripwire, both_forms, convnet, images, plainnet, seed
+from tests.training import ENGINE, Guarding, Tripwire, both_forms, convnet, images, note, plainnet, seed
 
 
 class Decorated(nn.Module):
@@ -165,7 +165,7 @@ def test_nested_guards_give_up_once():
     @cudnn_guard
     @cudnn_guard
     def step():
-        calls.append(1)
+        note(calls)
         raise RuntimeError(ENGINE)
 
     with pytest.raises(RuntimeError) as caught, safe_cudnn() as guard:
@@ -355,7 +355,7 @@ def test_a_tensor_subclass_recognises_the_function():
 )
 def test_no_attempt_holds_memory_and_the_model_can_go(form, phase, max_batch):
     model, seen = plainnet(), []
-    model[2].register_forward_hook(lambda module, args, output: seen.append(weakref.ref(output)))
+    model[2].register_forward_hook(lambda module, args, output: note(seen, [weakref.ref(output)]))
     guarding = Guarding(form)
     step = guarding.wrap(lambda model: model(images()[0]).sum().backward())
     gc.collect()
@@ -366,7 +366,7 @@ def test_no_attempt_holds_memory_and_the_model_can_go(form, phase, max_batch):
                 step(model)
             except torch.cuda.OutOfMemoryError:
                 assert max_batch == 0
-            assert wire.fired and not any(ref() is not None for ref in seen)
+            assert wire.fired and not any(ref() is not None for (ref,) in seen)
     finally:
         gc.enable()
     alive = weakref.ref(model)

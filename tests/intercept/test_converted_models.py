@@ -37,7 +37,7 @@ def under_half_the_memory(form, build, training, **options):
 
     def run(form, max_bytes):
         torch.manual_seed(0)
-        x, guarding = torch.randn(16, 8, 16, 16), Guarding(form)
+        x, guarding = torch.randn(16, 8, 16, 16), Guarding(form, host_memory=0)
         model = build(x)
 
         def step():

@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.testing import inject
-from tests.training import SLICES, Guarding, Tripwire, both_forms, convnet, images, seed, usual_step
+from tests.training import SLICES, Guarding, Tripwire, both_forms, convnet, images, note, seed, usual_step
 
 
 def as_without_the_guard(form, run, logs):
@@ -137,7 +137,10 @@ class Watched(nn.Module):
 
     def features(self, x):
         hidden = self.body(x)
-        self.whole.add(hidden.untyped_storage()) if len(x) == 8 else self.alive.append(len(self.whole))
+        if len(x) == 8:
+            note([], lambda: self.whole.add(hidden.untyped_storage()))
+        else:
+            note(self.alive, lambda: len(self.whole))
         return hidden
 
 

@@ -1,5 +1,6 @@
 """Where a second call would change the result, the user's error is raised as it was."""
 
+import ctypes
 import os
 
 import pytest
@@ -10,7 +11,7 @@ from torch import nn
 from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.environment import health
 from cudnn_guard.testing import inject
-from tests.training import ENGINE, Guarding, Tripwire, both_forms, images, plainnet
+from tests.training import ENGINE, SLICES, Guarding, Tripwire, both_forms, images, note, plainnet
 
 
 def refused(step, *args, **options):
@@ -49,21 +50,24 @@ def test_never_after_an_update(update):
     assert len(calls) == 1
 
 
-def test_an_update_before_the_forward_is_not_made_twice_silently():
+def test_an_update_before_the_forward_is_made_once_and_its_line_is_named():
     model, wire = plainnet(), Tripwire()
+    expected = model[0].weight.detach() * 0.9
 
     def step(x):
         model[0].weight.data.mul_(0.9)
         model(x)
         wire()
 
-    assert "changes weights" in refused(step, images()[0]).action
+    line = f"test_refusals.py:{step.__code__.co_firstlineno + 1} (`model[0].weight.data.mul_(0.9)`)"
+    assert line in refused(step, images()[0]).action
+    assert torch.equal(model[0].weight, expected)
 
 
 @pytest.mark.parametrize("learns", [False, True])
 def test_never_on_a_batch_that_it_fetches(learns):
     model, wire, stem = plainnet(), Tripwire(), torch.ones(1, requires_grad=learns)
-    assert "other inputs" in refused(lambda source: (model(source() * stem), wire()), Batches().__next__).action
+    assert "generator" in refused(lambda source: (model(source() * stem), wire()), Batches().__next__).action
 
 
 def test_a_step_that_names_its_loader_loses_no_batch():
@@ -93,7 +97,7 @@ def test_a_teacher_does_not_follow_twice():
 
 
 @pytest.mark.parametrize("hidden_by", ["self", "compiling"])
-def test_state_that_no_model_call_shows_is_rolled_back(hidden_by):
+def test_state_that_no_model_call_shows_advances_once(hidden_by):
     class Learner(nn.Module):
         def __init__(self):
             super().__init__()
@@ -107,9 +111,11 @@ def test_state_that_no_model_call_shows_is_rolled_back(hidden_by):
     learner, wire = Learner(), Tripwire(skip=2, times=1)
     compiled = torch.compile(lambda x: learner.norm(x), backend="eager")
     step = learner.step if hidden_by == "self" else cudnn_guard(lambda x: (compiled(x), wire()))
-    for _ in range(4):
+    for _ in range(2):
         step(torch.randn(3, 2))
-    assert wire.fired and learner.norm.num_batches_tracked == 4
+    with pytest.raises(RuntimeError, match=ENGINE):
+        step(torch.randn(3, 2))
+    assert learner.norm.num_batches_tracked == 3
 
 
 def test_a_backward_pass_is_not_finished_from_another_forward(monkeypatch):
@@ -127,7 +133,7 @@ def test_a_backward_pass_is_not_finished_from_another_forward(monkeypatch):
 
 def test_an_exhausted_loader_does_not_replace_the_error():
     model, wire, batches = plainnet(), Tripwire(), (images()[0] for _ in range(1))
-    assert "StopIteration" in refused(lambda: (model(next(batches)), wire())).action
+    assert "iterator `batches`" in refused(lambda: (model(next(batches)), wire())).action
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -150,7 +156,7 @@ def test_a_whole_epoch_is_called_again_only_before_its_first_update():
             wire()
             loss.backward()
             optimizer.step()
-            heard.append(len(guarding.incidents))
+            note(heard, len(guarding.incidents))
 
     guarding(epoch)
     assert heard == [1, 1, 1]
@@ -162,9 +168,9 @@ def test_a_whole_epoch_is_called_again_only_before_its_first_update():
 def test_state_is_rolled_back():
     optimizer, wire = torch.optim.SGD([torch.zeros(1)], lr=1.0), Tripwire()
     optimizer.step()
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     cudnn_guard(lambda: (scheduler.step(), wire()), state=[scheduler])()
-    assert wire.fired and scheduler.get_last_lr() == [0.5]
+    assert wire.fired and scheduler.get_last_lr() == [optimizer.param_groups[0]["lr"]] == [0.5]
 
 
 @both_forms
@@ -249,3 +255,30 @@ def test_memory_is_released_first_where_it_may_be_the_cause(monkeypatch):
     with wire.on(model[0]), safe_cudnn() as guard:
         model(images()[0])
     assert [(each.remedy, each.cause) for each in guard.incidents] == [("release_memory", "out_of_memory")]
+
+
+class Extension(nn.Linear):
+    """It calls native code that the guard knows nothing of, and that has too little memory for a large batch."""
+
+    def __init__(self):
+        super().__init__(4, 4)
+        self.launch = ctypes.PYFUNCTYPE(None, ctypes.py_object, ctypes.c_char_p)(("PyErr_SetString", ctypes.pythonapi))
+        self.succeed = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
+            ("PyObject_HasAttrString", ctypes.pythonapi)
+        )
+
+    def forward(self, x):
+        kernel = self.launch if len(x) > 4 else self.succeed
+        kernel(torch.cuda.OutOfMemoryError, b"CUDA out of memory.")
+        return super().forward(x)
+
+
+def test_native_code_is_called_again_only_if_it_is_what_has_failed():
+    model, x = nn.Sequential(Extension()), torch.randn(8, 4)
+    with torch.no_grad():
+        with safe_cudnn(remedies=SLICES) as guard:
+            output = model(x)
+        assert [incident.remedy for incident in guard.incidents] == ["split_batch"]
+        torch.testing.assert_close(output, torch.cat([model(part) for part in x.chunk(2)]))
+        succeed, wire = model[0].succeed, Tripwire()
+        assert "would repeat" in refused(lambda: (succeed(int, b"real"), wire())).action

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -38,7 +39,7 @@ AROUND = {
 
 
 @pytest.mark.parametrize("case", AROUND)
-def test_a_setting_around_the_models_call(case):
+def test_a_setting_that_it_swaps_around_the_models_call_rules_a_second_call_out(case):
     def scales(net, hidden):
         return hidden * net.scale * net.config.scale * (1 if net.mask is None else net.mask)
 
@@ -52,39 +53,70 @@ def test_a_setting_around_the_models_call(case):
 
         return net, step
 
+    assert endings(job, CALLED_AGAIN) == {"refused"}
+
+
+OWN_GENERATORS = {
+    "torch": lambda: partial(torch.rand, (), generator=torch.Generator().manual_seed(1)),
+    "NumPy": lambda: np.random.default_rng(1).random,
+    "Python": lambda: random.Random(1).random,
+    "expression": lambda: (float(number) for number in range(99)).__next__,
+}
+
+
+@pytest.mark.parametrize("kind", OWN_GENERATORS)
+def test_its_own_generators_are_drawn_from_once(kind):
+    def job():
+        net, draw = Net(), OWN_GENERATORS[kind]()
+        return net, lambda x: backward(net, net(x), draw())
+
+    assert endings(job, CALLED_AGAIN) == {"refused"}
+
+
+def test_the_global_generators_are_rewound():
+    def job():
+        net = Net()
+        return net, lambda x: backward(net, net(x + torch.rand(8)), random.random() + np.random.rand())
+
     assert endings(job, CALLED_AGAIN) == {"equal"}
 
 
-def test_its_own_generators_are_rewound():
+@pytest.mark.parametrize(("place", "expected"), [("ahead", "refused"), ("after", "equal")])
+def test_a_meter_is_an_obstacle_only_ahead_of_the_fault(place, expected):
     def job():
-        net = Net(lambda net, hidden, scale, own: hidden * scale + torch.rand(8, generator=own))
-        torchs, numpys, pythons = torch.Generator().manual_seed(1), np.random.default_rng(1), random.Random(1)
-        return net, lambda x: backward(net, net(x, pythons.random(), torchs), numpys.random())
-
-    assert endings(job, CALLED_AGAIN) == {"equal"}
-
-
-@pytest.mark.parametrize(("steers", "expected"), [("nothing", "equal"), ("loss", "flagged"), ("model", "refused")])
-def test_its_own_counter_matters_where_it_steers(steers, expected):
-    def job():
-        net, calls = Net(lambda net, hidden, scale: hidden * scale), 0
+        net, meter = Net(), SimpleNamespace(rows=0, losses=[])
 
         def step(x):
-            nonlocal calls
-            calls += 1
-            return backward(net, net(x, calls if steers == "model" else 1), calls if steers == "loss" else 1)
+            if place == "ahead":
+                meter.rows += len(x)
+            output = backward(net, net(x), 1 + meter.rows / ROWS)
+            meter.losses.append(output.sum().item())
+            return meter.rows, list(meter.losses)
 
         return net, step
 
     assert endings(job, CALLED_AGAIN) == {expected}
 
 
-def test_targets_from_a_generator_are_flagged():
+def test_a_learning_rate_that_it_computes_from_its_arguments_is_no_obstacle():
     def job():
-        net, targets = Net(), (torch.full((ROWS, 4), float(number)) for number in range(99))
-        return net, lambda x: backward(net, net(x) - next(targets))
+        net = Net()
+        optimizer = torch.optim.SGD(net.parameters(), lr=1.0)
+        scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD(net.parameters(), lr=1.0), 1, 0.5)
 
-    assert endings(job, CALLED_AGAIN) == {"flagged"}
+        def step(x):
+            for group in optimizer.param_groups:
+                group["lr"] = x.abs().mean().item() / 100
+            optimizer.zero_grad()
+            backward(net, net(x))
+            optimizer.step()
+            scheduler.optimizer.step()
+            scheduler.step()
+            return scheduler.get_last_lr()
+
+        return net, step
+
+    assert endings(job, CALLED_AGAIN) == {"equal"}
 
 
 def test_a_list_that_the_model_adds_to_is_rolled_back():
@@ -95,7 +127,7 @@ def test_a_list_that_the_model_adds_to_is_rolled_back():
     assert endings(job, CALLED_AGAIN) == {"equal"}
 
 
-def test_a_mode_that_the_error_has_left_behind_is_put_back():
+def test_a_mode_that_the_error_has_left_behind_is_not_taken_for_the_old_one():
     def job():
         net = Net()
 
@@ -108,7 +140,7 @@ def test_a_mode_that_the_error_has_left_behind_is_put_back():
 
         return net, step
 
-    assert endings(job, CALLED_AGAIN) == {"equal"}
+    assert endings(job, CALLED_AGAIN) == {"refused"}
 
 
 def test_a_step_that_turns_training_on_after_a_validation():

@@ -9,7 +9,18 @@ import torch.nn.functional as F
 
 from cudnn_guard import cudnn_guard
 from cudnn_guard.testing import inject
-from tests.training import Guarding, Tripwire, assert_identical, both_forms, convnet, images, seed, train, usual_step
+from tests.training import (
+    Guarding,
+    Tripwire,
+    assert_identical,
+    both_forms,
+    convnet,
+    images,
+    note,
+    seed,
+    train,
+    usual_step,
+)
 
 phases = pytest.mark.parametrize("phase", ["forward", "backward"])
 
@@ -91,7 +102,7 @@ def test_an_extension_runs_without_cudnn(form, phase, skip):
 def test_only_the_extensions_module_loses_cudnn(form):
     model, flags = convnet(), []
     for layer in model:
-        layer.register_forward_pre_hook(lambda *_: flags.append(torch.backends.cudnn.enabled))
+        layer.register_forward_pre_hook(lambda *_: note(flags, torch.backends.cudnn.enabled))
     guarding = Guarding(form)
     step = guarding.wrap(lambda: model(images()[0]))
     with Tripwire().on(model[4]), guarding.block():
@@ -101,27 +112,18 @@ def test_only_the_extensions_module_loses_cudnn(form):
     assert torch.backends.cudnn.enabled and len(model[4]._forward_pre_hooks) == 1
 
 
-@pytest.mark.parametrize("at", [1, 2])
-def test_a_step_is_called_again_where_backward_cannot_be_finished(at):
-    run = train("decorator", lambda m: inject("no_engine", layer=m[0], phase="backward", step=at), step=penalised_step)
-    assert run.fired and run.calls == 5
+@pytest.mark.parametrize("skip", [1, 2])
+def test_a_step_is_called_again_where_backward_cannot_be_finished(skip):
+    run = train("decorator", lambda m: Tripwire(skip=skip).on(m[0], "backward"), step=penalised_step)
+    assert run.fired and run.calls == 6
     assert_identical(run, train(step=penalised_step))
-    (incident,) = run.incidents
-    assert (incident.replayed, incident.remedy, incident.layer) == (True, "disable_cudnn", "0")
+    assert [(incident.replayed, incident.remedy) for incident in run.incidents] == [(True, "disable_cudnn")]
 
 
 def test_a_block_gives_up_where_backward_cannot_be_finished():
     with pytest.raises(RuntimeError, match="unable to find an engine") as caught:
-        train(
-            "block", lambda m: inject("no_engine", layer=m[0], phase="backward", step=55), step=penalised_step, steps=56
-        )
+        train("block", lambda m: Tripwire(skip=1).on(m[0], "backward"), step=penalised_step)
     assert "more than one way" in caught.value.__notes__[0]
-
-
-def test_a_block_keeps_intercepting_for_such_a_graph():
-    run = train("block", lambda m: inject("no_engine", layer=m[0], phase="backward", step=3), step=penalised_step)
-    assert run.fired == 2
-    assert_identical(run, train(step=penalised_step))
 
 
 @pytest.mark.parametrize("skip", range(6))

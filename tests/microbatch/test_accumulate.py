@@ -7,7 +7,7 @@ from torch import nn
 
 from cudnn_guard import cudnn_guard
 from cudnn_guard.testing import inject
-from tests.training import Tripwire, convnet, images, plainnet, seed
+from tests.training import Tripwire, convnet, images, note, plainnet, seed
 
 
 def run(guard, where=None, reduction="mean", zero=None, steps=3, build=plainnet):
@@ -16,7 +16,7 @@ def run(guard, where=None, reduction="mean", zero=None, steps=3, build=plainnet)
     model, wire, rows = build(), Tripwire(max_batch=99, skip=0), []
 
     def step(x, y):
-        rows.append(len(x))
+        note(rows, len(x))
         if zero is not None:
             model.zero_grad(set_to_none=zero)
         logits = model(x)
@@ -60,7 +60,7 @@ def test_it_goes_back_to_whole_batches():
     @cudnn_guard(accumulate="sum")
     def step(x):
         wire(len(x))
-        rows.append(len(x))
+        note(rows, len(x))
         model(x).sum().backward()
 
     step(torch.ones(8, 4))
@@ -137,3 +137,50 @@ def test_a_bad_split_is_named_and_the_model_is_sliced(logs):
         step(torch.ones(8, 4))
     assert model[0].bias.grad == 8
     assert "(args, kwargs, weight)" in logs[0]
+
+
+LABELS = torch.tensor([0, 1, 2, 2, -100, -100, 0, -100, -100, -100, 1])
+WEIGHTED = {
+    "ignored labels": lambda logits, y: F.cross_entropy(logits, y),
+    "class weights": lambda logits, y: F.cross_entropy(logits, y.abs() % 3, weight=torch.tensor([1.0, 5.0, 0.2])) * 3,
+    "selected rows": lambda logits, y: logits[y >= 0].square().mean(),
+    "divided by a mask's sum": lambda logits, y: (logits.sum(1).sin() * (y >= 0)).sum() / (y >= 0).sum(),
+    "beside a penalty": lambda logits, y, weight: F.cross_entropy(logits, y) + weight.square().sum() / 10,
+}
+NO_MEANS = {
+    "two denominators": lambda logits, y: F.cross_entropy(logits, y) + logits.square().mean(),
+    "a root": lambda logits, y: logits.square().mean().sqrt(),
+    "a sum": lambda logits, y: logits.square().sum(),
+}
+
+
+@pytest.mark.parametrize("case", [*WEIGHTED, *NO_MEANS])
+def test_a_loss_that_is_no_mean_over_rows_gets_the_whole_batchs_gradient(case):
+    model, x, incidents = nn.Sequential(nn.Linear(4, 3)), torch.randn(len(LABELS), 4), []
+
+    def step(x, y):
+        loss = (WEIGHTED | NO_MEANS)[case](model(x), y, *[model[0].weight] * ("penalty" in case))
+        loss.backward()
+        return loss.detach()
+
+    def twice(step):
+        model.zero_grad()
+        return step(x, LABELS), step(x, LABELS.flip(0)), model[0].weight.grad
+
+    expected = twice(step)
+    with inject("out_of_memory", layer=model[0], max_batch=6) as fault:
+        torch.testing.assert_close(twice(cudnn_guard(step, accumulate="mean", on_incident=incidents.append)), expected)
+    assert fault.fired and ["Called the function on" in each.action for each in incidents] == [case in WEIGHTED]
+
+
+def test_a_meter_sees_the_whole_batch_since_the_model_is_split_instead():
+    model, meter = nn.Sequential(nn.Linear(4, 1)), []
+
+    @cudnn_guard(accumulate="sum")
+    def step(x):
+        model(x).sum().backward()
+        meter.append(len(x))
+
+    with inject("out_of_memory", layer=model[0], max_batch=4) as fault:
+        step(torch.ones(8, 4))
+    assert fault.fired and meter == [8] and model[0].bias.grad == 8

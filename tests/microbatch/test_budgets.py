@@ -1,5 +1,6 @@
 """Where micro-batches are the right answer, under a budget of bytes."""
 
+import copy
 import random
 
 import pytest
@@ -9,7 +10,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import safe_cudnn
-from cudnn_guard.microbatch.verification import UNTESTED
 from cudnn_guard.testing import inject
 from tests.training import seed
 
@@ -21,7 +21,10 @@ def peak(run):
 
 
 def assert_exact_within(max_bytes, run, expected):
-    with inject("out_of_memory", max_bytes=int(max_bytes)) as fault, safe_cudnn(exact_only=True) as guard:
+    with (
+        inject("out_of_memory", max_bytes=int(max_bytes)) as fault,
+        safe_cudnn(exact_only=True, host_memory=0) as guard,
+    ):
         result = run()
     assert fault.fired and {each.remedy for each in guard.incidents} == {"split_batch"}
     torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-5)
@@ -77,7 +80,11 @@ def test_rows_that_mix_are_not_split_although_only_one_fits(mix):
 
     model, batch = Mixing(), torch.randn(3, 256, 4)
     budget = int(1.6 * peak(lambda: model(batch[:1]))[1])
-    with inject("out_of_memory", max_bytes=budget), pytest.raises(torch.cuda.OutOfMemoryError), safe_cudnn():
+    with (
+        inject("out_of_memory", max_bytes=budget),
+        pytest.raises(torch.cuda.OutOfMemoryError),
+        safe_cudnn(host_memory=0),
+    ):
         model(batch)
 
 
@@ -103,7 +110,11 @@ def test_shapes_alone_do_not_split_a_module_that_changes_its_arguments(how):
     model, batch, seen = Remembering(), torch.randn(3, 256, 4), []
     cache = {"how": how, "keys": torch.zeros(3, 1, 2), "more": []}
     budget = int(1.6 * peak(lambda: model(batch[:1], len))[1])
-    with inject("out_of_memory", max_bytes=budget), pytest.raises(torch.cuda.OutOfMemoryError), safe_cudnn():
+    with (
+        inject("out_of_memory", max_bytes=budget),
+        pytest.raises(torch.cuda.OutOfMemoryError),
+        safe_cudnn(host_memory=0),
+    ):
         model(batch, (lambda output: seen.append(output)) if how == "callback" else cache)
     assert not seen and not cache["more"] and torch.equal(cache["keys"], torch.zeros(3, 1, 2))
 
@@ -116,7 +127,11 @@ def test_shapes_alone_do_not_split_a_module_whose_next_draw_may_mix_rows():
 
     model, batch = Mixup(), torch.randn(3, 256, 4)
     budget = int(1.6 * peak(lambda: model(batch[:1]))[1])
-    with inject("out_of_memory", max_bytes=budget), pytest.raises(torch.cuda.OutOfMemoryError), safe_cudnn():
+    with (
+        inject("out_of_memory", max_bytes=budget),
+        pytest.raises(torch.cuda.OutOfMemoryError),
+        safe_cudnn(host_memory=0),
+    ):
         model(batch)
 
 
@@ -143,14 +158,15 @@ class Deep(nn.Linear):
 def train_with_no_room_for_the_probes_graph(end):
     model, batch = Deep(4, 4096), torch.randn(3, 4)
     budget = int(1.7 * peak(lambda: model(batch[:1], end).sum().backward())[1])
-    with inject("out_of_memory", max_bytes=budget), safe_cudnn() as guard:
+    with inject("out_of_memory", max_bytes=budget), safe_cudnn(host_memory=0) as guard:
         model(batch, end).sum().backward()
     return guard.incidents
 
 
-def test_a_backward_function_that_the_probe_has_not_seen_is_flagged():
-    (incident,) = train_with_no_room_for_the_probes_graph(NormalisedGradient.apply)
-    assert incident.recovered and incident.caveats == (UNTESTED,)
+def test_a_backward_function_that_the_probe_has_not_seen_is_not_split():
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+        train_with_no_room_for_the_probes_graph(NormalisedGradient.apply)
+    assert "backward function" in caught.value.__notes__[0]
 
 
 @pytest.mark.filterwarnings("ignore:None of the inputs")
@@ -222,7 +238,10 @@ def test_fabric_under_mixed_precision(phase):
     fabric.backward(model(batch).sum())
     expected = [weight.grad for weight in net.parameters()]
     net.zero_grad()
-    with inject("out_of_memory", layer=net[2], phase=phase, max_batch=4) as fault, safe_cudnn(exact_only=True):
+    with (
+        inject("out_of_memory", layer=net[2], phase=phase, max_batch=4) as fault,
+        safe_cudnn(exact_only=True, host_memory=0),
+    ):
         fabric.backward(model(batch).sum())
     assert fault.fired
     torch.testing.assert_close([weight.grad for weight in net.parameters()], expected, rtol=0.03, atol=0.03)
@@ -244,6 +263,17 @@ def test_a_power_of_a_number_is_the_same_code_for_any_batch():
 def test_a_probe_that_has_no_room_says_so():
     model, x = Slopes(4, 512).requires_grad_(False), torch.randn(12, 4)
     model.register_buffer("table", torch.zeros(2**16))
-    with inject("out_of_memory", max_bytes=2**15), pytest.raises(torch.cuda.OutOfMemoryError), safe_cudnn() as guard:
+    with (
+        inject("out_of_memory", max_bytes=2**15),
+        pytest.raises(torch.cuda.OutOfMemoryError),
+        safe_cudnn(host_memory=0) as guard,
+    ):
         model(x)
     assert "no room to test" in guard.incidents[-1].action
+
+
+@torch.no_grad()
+def test_hidden_states_that_a_models_first_call_asks_for(llama):
+    ids, twin = torch.randint(3, 32, (8, 48)), copy.deepcopy(llama)
+    expected, needed = peak(lambda: twin(ids, output_hidden_states=True).hidden_states)
+    assert_exact_within(0.7 * needed, lambda: llama(ids, output_hidden_states=True).hidden_states, expected)

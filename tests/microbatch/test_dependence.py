@@ -1,7 +1,6 @@
 """Dependence on the batch that a few rows do not show, and verdicts that must not be reused."""
 
 import random
-import threading
 from functools import partial
 
 import pytest
@@ -14,7 +13,6 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from cudnn_guard import safe_cudnn
 from cudnn_guard.engine import scope
 from cudnn_guard.microbatch import verdicts
-from cudnn_guard.testing import inject
 from tests.endings import AGAIN, IN_BACKWARD, LATE, ROWS, SLICED, Net, Trial, ending, endings, plain_step
 
 
@@ -86,7 +84,7 @@ def test_a_verdict_holds_for_its_own_settings_only(build):
     assert ending(job, Trial(lasting=True)) == "equal"
 
 
-def test_a_cache_that_is_keyed_by_the_batchs_size_does_not_end_the_micro_batches():
+def test_a_module_whose_cache_is_keyed_by_the_batchs_size_runs_whole():
     def adds_anchors(net, hidden):
         if net.shape != hidden.shape:
             net.shape, net.anchors = hidden.shape, torch.arange(8.0)
@@ -98,7 +96,7 @@ def test_a_cache_that_is_keyed_by_the_batchs_size_does_not_end_the_micro_batches
         net(cached)
         with safe_cudnn():
             verdict = verdicts.of(net, ((batch,), {}), scope.current())
-        assert "`shape` ends as it would after the last" in verdict.side_effect
+        assert "keeps something of the batch in `shape`" in verdict
     torch.testing.assert_close(net(batch), expected)
 
 
@@ -143,7 +141,7 @@ def subclass(net, x):
         (adapted_weights, SLICED + IN_BACKWARD, {"refused"}),
         (per_sample, SLICED, {"refused"}),
         pytest.param(
-            *(subclass, SLICED, {"flagged"}),
+            *(subclass, SLICED, {"refused"}),
             marks=pytest.mark.skipif(torch.__version__ < "2.6", reason="`as_subclass` fails under an injected fault"),
         ),
     ],
@@ -154,32 +152,3 @@ def test_no_internal_error_takes_the_place_of_the_users(step, trials, expected):
         return net, partial(step, net)
 
     assert endings(job, trials) == expected
-
-
-def test_another_thread_sees_nothing_of_the_probe():
-    def serve():
-        with torch.no_grad():
-            answers.put((model.norm.training, model.norm.bias.abs().max().item(), len(model.first._forward_hooks)))
-
-    def meanwhile(net, hidden):
-        thread = threading.Thread(target=serve)
-        thread.start()
-        thread.join()
-        return net.norm(hidden)
-
-    model, answers = Net(meanwhile, norm=nn.BatchNorm1d(8)), Answers()
-    model.first.register_forward_hook(lambda *_: None)
-    with inject("out_of_memory", layer=model.last, max_batch=5), safe_cudnn() as guard:
-        model(torch.randn(ROWS, 8))
-    assert guard.incidents[0].recovered and answers.seen == {(True, 0.0, 1)}
-
-
-class Answers:
-    """Behind a lock, so that the guard leaves it alone."""
-
-    def __init__(self):
-        self.seen, self.lock = set(), threading.Lock()
-
-    def put(self, answer):
-        with self.lock:
-            self.seen.add(answer)

@@ -18,7 +18,10 @@ WHOLE = "with the model in"
 def split_within(share, run):
     """The action that was reported."""
     expected, needed = peak(run)
-    with inject("out_of_memory", max_bytes=int(share * needed)) as fault, safe_cudnn(exact_only=True) as guard:
+    with (
+        inject("out_of_memory", max_bytes=int(share * needed)) as fault,
+        safe_cudnn(exact_only=True, host_memory=0) as guard,
+    ):
         results = run(), run()
     assert fault.fired and [each.remedy for each in guard.incidents] == ["split_batch"]
     torch.testing.assert_close(results, (expected, expected), rtol=1e-4, atol=1e-5)

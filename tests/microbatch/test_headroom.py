@@ -12,7 +12,17 @@ from cudnn_guard import safe_cudnn
 from cudnn_guard.microbatch import headroom
 from cudnn_guard.microbatch.verification import Verifier
 from tests.microbatch.test_steps import SIMPLE, contrastive, gradient_penalty, short_of_memory
-from tests.training import Guarding, Tripwire, assert_close, assert_identical, both_forms, convnet, plainnet, train
+from tests.training import (
+    Guarding,
+    Tripwire,
+    assert_close,
+    assert_identical,
+    both_forms,
+    convnet,
+    note,
+    plainnet,
+    train,
+)
 
 KEPT, RECOMPUTED = 3, 4  # forward passes of two slices in a step
 
@@ -34,14 +44,13 @@ def model():
 
 
 class Activations:
-    """In containers that the guard does not read, or it would run the hook's layer whole."""
+    """What a layer has given, as far as that is still alive."""
 
     def __init__(self):
-        self._storages, self._rows = weakref.WeakSet(), array("i")
+        self._storages, self._rows = weakref.WeakSet(), array("i")  # a list would be a setting of the model
 
     def note(self, module, args, output):
-        self._storages.add(output.untyped_storage())
-        self._rows.append(len(output))
+        note(self._rows, lambda: self._storages.add(output.untyped_storage()) or len(output))
 
     def passes(self):
         return len(self._rows)
@@ -93,7 +102,7 @@ def test_it_needs_room_for_the_loss_several_times_over(allocator, model, allocat
 
 def test_what_the_comparison_of_two_slicings_allocates_is_not_counted(allocator, model, monkeypatch):
     def compare(*args, compare=Verifier._compare):
-        allocator.turnover += 1000
+        note([], lambda: setattr(allocator, "turnover", allocator.turnover + 1000))
         compare(*args)
 
     monkeypatch.setattr(Verifier, "_compare", compare)

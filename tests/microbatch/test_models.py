@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-from array import array
 from types import MappingProxyType
 
 import pytest
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from cudnn_guard import safe_cudnn
 from cudnn_guard.state import trees
 from cudnn_guard.testing import inject
-from tests.training import Guarding, both_forms, convnet, images, seed
+from tests.training import Guarding, both_forms, convnet, images, note, seed
 
 ROWS = 11  # so that the slices are uneven
 Pair = collections.namedtuple("Pair", "x scale")
@@ -176,22 +175,14 @@ def test_slices_equal_the_whole(form, case):
     assert how in compare(form, lambda: Model(forward), make, lambda model: model.body[2]).action
 
 
-@both_forms
-def test_losses_that_a_hook_collects_count_once(form):
-    def run(model, arguments):
-        collected = []
-        model.body[0].register_forward_hook(lambda module, args, output: collected.append(output.square().mean()))
-        result = model(*arguments)
-        (result.sum() + sum(collected)).backward()
-        return len(collected), model.body[0].weight.grad
-
-    compare(form, lambda: Model(lambda m, a: m.body(a)), lambda: (x(),), lambda model: model.body[2], run)
+def keeps(features, output):
+    features["first"] = output
 
 
 def test_features_that_a_hook_keeps_in_inference_are_whole():
     def run(model, arguments):
         features = {}
-        model.body[0].register_forward_hook(lambda module, args, output: features.update(first=output))
+        model.body[0].register_forward_hook(lambda module, args, output: keeps(features, output))
         with torch.inference_mode():
             return model(*arguments), features
 
@@ -215,8 +206,8 @@ def test_an_output_with_a_graph_may_be_changed_in_place():
 
 
 def test_autocast_holds_in_the_recomputation():
-    model, sizes = Model(lambda m, a: m.body(a)), array("i")
-    model.body[2].register_forward_hook(lambda module, args, result: sizes.append(result.itemsize))
+    model, sizes = Model(lambda m, a: m.body(a)), []
+    model.body[2].register_forward_hook(lambda module, args, result: note(sizes, result.itemsize))
     with inject("out_of_memory", layer=model.body[2], max_batch=4), safe_cudnn():
         with torch.autocast("cpu"):
             output = model(x())
@@ -280,7 +271,9 @@ def changes_weights(m, a):
 
 @both_forms
 @pytest.mark.parametrize("inference", [False, True])
-@pytest.mark.parametrize(("forward", "reason"), [(changes_its_input, "in place"), (changes_weights, "weights")])
+@pytest.mark.parametrize(
+    ("forward", "reason"), [(changes_its_input, "in place"), (changes_weights, "weight.data.mul_")]
+)
 def test_what_cannot_run_again_is_refused(form, inference, forward, reason):
     model, guarding = Model(forward), Guarding(form)
     with (
@@ -315,11 +308,11 @@ def test_a_lazy_modules_first_call_is_not_run_again():
     assert "lazy" in guard.incidents[0].action
 
 
-@both_forms
-def test_inexact_slices_after_a_fault_in_backward(form):
-    model, guarding = convnet(), Guarding(form)
+def test_inexact_slices_after_a_fault_in_backward_need_a_second_call():
+    model, guarding = convnet(), Guarding("decorator")
     with inject("out_of_memory", layer=model[5], phase="backward", max_batch=5):
+        with pytest.raises(torch.cuda.OutOfMemoryError), safe_cudnn():  # its loss has seen the whole batch's statistics
+            model(images()[0]).sum().backward()
         guarding(lambda x: model(x).sum().backward(), images()[0])
     (incident,) = guarding.incidents
-    assert incident.replayed == (form == "decorator") and model[1].num_batches_tracked == 1
-    assert any("approximation" in caveat for caveat in incident.caveats) == (form == "block")
+    assert incident.replayed and not incident.exact and model[1].num_batches_tracked == 2

@@ -11,8 +11,8 @@ from cudnn_guard.testing import inject
 from tests.endings import Net, Trial, ending, plain_step
 from tests.microbatch import test_steps
 from tests.microbatch.test_dependence import ACROSS_ROWS, mixed
-from tests.state.test_hooks import HOOKS
-from tests.state.test_model_state import ROLLED_BACK
+from tests.state.test_hooks import HARMLESS, HOOKS
+from tests.state.test_model_state import RESTORED
 from tests.training import assert_close, assert_identical, images, train
 
 
@@ -82,16 +82,16 @@ def test_each_run_is_equal_or_flagged_or_refused(first):
 def stateful_job(number):
     """A model with random state, dependence on the batch, hooks and a plain argument."""
     rng = random.Random(number)
-    kinds = rng.sample([kind for kind in ROLLED_BACK if "argument" not in kind], rng.randint(1, 2))
+    kinds = rng.sample(sorted(RESTORED), rng.randint(1, 2))
     across = rng.choice([*ACROSS_ROWS.values(), *[torch.sin] * len(ACROSS_ROWS)])
-    hooks, mixes_at = rng.sample(sorted(HOOKS), rng.randint(0, 2)), rng.randrange(10)
+    hooks, mixes_at = rng.sample(sorted(HARMLESS), rng.randint(0, 2)), rng.randrange(10)
 
     def middle(net, hidden, share):
         for part in net.parts:
             hidden = part(hidden).tanh().repeat(1, 2)
         return mixed(across(hidden), share)
 
-    net, rows, shares = Net(middle, parts=nn.ModuleList(ROLLED_BACK[kind]() for kind in kinds)), [], {}
+    net, rows, shares = Net(middle, parts=nn.ModuleList(RESTORED[kind]() for kind in kinds)), [], {}
     for hook in hooks:
         HOOKS[hook](net, rows)
 

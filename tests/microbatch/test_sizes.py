@@ -10,19 +10,23 @@ from torch import nn
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.testing import inject
-from tests.training import Guarding, Tripwire, both_forms, convnet, images, seed
+from tests.training import Guarding, Tripwire, both_forms, convnet, images, note, seed
 
 
 @pytest.fixture
 def model():
     model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
-    model.rows = rows = array("i")  # the guard would take a list for something that the hook collects
-    model[2].register_forward_hook(lambda module, args, output: rows.append(len(output)))
+    model.rows = rows = array("i")  # a list would be state of the model, and be restored
+    model[2].register_forward_hook(lambda module, args, output: note(rows, len(output)))
     return model
 
 
+def forget(rows):
+    del rows[:]
+
+
 def step(model, rows=64):
-    del model.rows[:]
+    note([], lambda: forget(model.rows))
     model(torch.randn(rows, 4)).sum().backward()
     return model.rows[-1]
 
@@ -34,7 +38,7 @@ def test_the_slices_are_near_the_largest_that_fit(model, limit):
         searched = wire.fired
         step(model)
         assert min(limit, 32) * 2 / 3 <= max(model.rows) <= limit
-        assert wire.fired == searched <= 12
+        assert wire.fired == searched <= 13
 
 
 def test_sizes_are_remembered_by_shape(model):

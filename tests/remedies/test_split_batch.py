@@ -26,7 +26,7 @@ def test_a_convolution_that_fits_in_chunks_spares_batch_norm_the_slices(form, re
             with register_optimizer_step_post_hook(lambda *_: setattr(injection, "active", next(updates) >= at)):
                 yield injection
 
-    run = train(form, fault, **({"remedies": remedies} if remedies else {}))
+    run = train(form, fault, host_memory=0, **({"remedies": remedies} if remedies else {}))
     assert_close(run, train())
     assert run.fired and [(each.remedy, each.exact) for each in run.incidents] == [("split_batch", True)]
     assert "chunks along the batch" in run.incidents[0].action

@@ -1,8 +1,7 @@
-"""Hooks never see the probe's rows, and what they collect is a clean run's or flagged."""
+"""A hook that collects something runs once for each call, on the whole batch, or else the error is raised."""
 
 import contextlib
 import io
-import os
 import weakref
 from functools import partial
 from types import SimpleNamespace
@@ -78,15 +77,19 @@ HOOKS = FORWARD | BACKWARD
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
 
-@pytest.mark.parametrize("case", HOOKS)
-def test_after_a_fault_in_forward_they_have_a_clean_runs(case):
-    assert endings(partial(collecting, HOOKS[case]), AGAIN + SLICED) == {"equal"}
+HARMLESS = {"centres", "patches a row", "buffer", "module", "model", "weight", "accumulated"}
 
 
 @pytest.mark.parametrize("case", HOOKS)
-def test_after_a_fault_in_backward_they_are_never_silently_wrong(case):
-    found = endings(partial(collecting, HOOKS[case]), IN_BACKWARD)
-    assert "equal" in found or case in BACKWARD
+def test_after_a_fault_in_forward(case):
+    trials = [trial for trial in AGAIN + SLICED if case != "once" or not trial.start]
+    assert endings(partial(collecting, HOOKS[case]), trials) == {"equal" if case in HARMLESS else "refused"}
+
+
+@pytest.mark.parametrize("case", sorted(HOOKS.keys() - {"weight", "once"}))
+def test_after_a_fault_in_backward(case):
+    expected = "equal" if case in HARMLESS & FORWARD.keys() else "refused"
+    assert ending(partial(collecting, HOOKS[case]), IN_BACKWARD[0]) == expected
 
 
 def test_a_global_hook():
@@ -97,7 +100,7 @@ def test_a_global_hook():
         return net, lambda x: (plain_step(net, x), list(rows))
 
     with contextlib.ExitStack() as hooks:
-        assert endings(job, AGAIN + SLICED) == {"equal"}
+        assert endings(job, AGAIN + SLICED) == {"refused"}
 
 
 @pytest.mark.parametrize("edit", [lambda y: y * 3, lambda y: y - y.mean(0)], ids=["steers", "centres"])
@@ -131,8 +134,8 @@ class Recorder(nn.Module):
 @pytest.mark.parametrize(
     "make", [lambda: Recorder().note, lambda: partial(lambda file, *_: print(file=file), io.StringIO())]
 )
-def test_what_a_hook_writes_out_of_reach_is_flagged(make):
-    assert ending(partial(collecting, lambda net, _: net.first.register_forward_hook(make())), Trial()) == "flagged"
+def test_what_a_hook_writes_out_of_reach_is_written_once(make):
+    assert ending(partial(collecting, lambda net, _: net.first.register_forward_hook(make())), Trial()) == "refused"
 
 
 def test_a_hook_on_the_models_output_acts_once():
@@ -143,19 +146,18 @@ def test_a_hook_on_the_models_output_acts_once():
     assert endings(job, [*IN_BACKWARD, Trial(phase="backward", lasting=True)]) == {"equal"}
 
 
-def test_a_weights_hook_that_forward_registers_is_flagged():
+def test_a_weights_hook_that_forward_registers_is_registered_once():
     def doubles(net, hidden):
         net.first.bias.register_hook(lambda grad: grad * 2)
         return hidden
 
-    assert ending(lambda: Net(doubles), Trial()) == "flagged"
+    assert ending(lambda: Net(doubles), Trial()) == "refused"
 
 
-def test_no_hook_sees_the_probes_rows():
-    net, (reading, writing) = Net(), os.pipe()  # which no rollback reaches
-    net.first.register_forward_hook(lambda _, args, __: os.write(writing, bytes([len(args[0].unique(dim=0))])) and None)
-    with inject("out_of_memory", layer=net.last, max_batch=6), safe_cudnn(remedies=SLICES), torch.no_grad():
-        net(torch.randn(ROWS, 8))
-    os.close(writing)
-    with open(reading, "rb") as sizes:
-        assert set(sizes.read()) == {ROWS, ROWS // 2, ROWS // 3}  # the batch, its halves, and the check on those
+def test_a_hook_beyond_the_fault_sees_the_whole_batch_once():
+    net, batch, sizes = Net(), torch.randn(ROWS, 8), []
+    net.register_forward_hook(lambda _, __, output: sizes.append(len(output)))
+    with inject("out_of_memory", layer=net.last, max_batch=6) as fault, safe_cudnn(remedies=SLICES), torch.no_grad():
+        output = net(batch)
+    assert fault.fired and sizes == [ROWS]
+    torch.testing.assert_close(output, net(batch))

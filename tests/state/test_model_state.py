@@ -1,4 +1,4 @@
-"""What a forward pass changes is rolled back, or else the second run is flagged or refused."""
+"""What a forward pass changes is restored, or else it rules a second run out."""
 
 import argparse
 import collections
@@ -20,7 +20,7 @@ from tests.endings import AGAIN, IN_BACKWARD, LATE, ROWS, SLICED, Net, Trial, en
 from tests.state import schedule
 from tests.training import SLICES
 
-LARGE = 2**19  # elements; no copy is kept of so many
+LARGE = 2**17  # elements; no copy is kept of so many
 
 
 def counts(net, hidden):
@@ -105,74 +105,103 @@ def noise(hidden, generator):
     return hidden + torch.randn(hidden.shape, generator=generator)
 
 
-ROLLED_BACK = {
+class Counter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.calls
+
+
+def keeps_its_activation(net, hidden):
+    net.kept = hidden.detach().repeat(1, 1024)
+    return hidden
+
+
+def adds_to_its_activation(net, hidden):
+    net.kept = net.kept + 1
+    return hidden + net.kept[:8]
+
+
+def adds_context(net, hidden):
+    net.calls += 1
+    try:
+        return net.last(hidden).repeat(1, 2) * net.calls
+    except RuntimeError as error:
+        raise type(error)(f"in call {net.calls}: {error}") from error
+
+
+RESTORED = {
     "counter": lambda: Net(lambda n, h: h * n.set("count", n.count + 1), count=0),
-    "cache and key": lambda: Net(caches_by_step, calls=0, cache=SimpleNamespace(key=None, table=None)),
-    "tensor in a list": lambda: Net(streams, state=[torch.zeros(ROWS, 8)]),
-    "tensor in a tuple": lambda: Net(streams, state=(torch.zeros(ROWS, 8),)),
-    "tensor in a dict": lambda: Net(streams, state={0: torch.zeros(ROWS, 8)}),
+    "counter beside an error raised anew": lambda: Net(adds_context, calls=0),
+    "dictionary": lambda: Net(counts_by_key, state={"count": 0}),
     "deque": lambda: Net(remembers, state=collections.deque(maxlen=2)),
-    "namespace": lambda: Net(counts, state=argparse.Namespace(count=0)),
-    "inherited slot": lambda: Net(counts, state=Derived()),
-    "user dict": lambda: Net(counts_by_key, state=collections.UserDict(count=0)),
     "small tensor through .data": lambda: Net(lambda n, h: h + n.state.data.add_(1).clone(), state=torch.zeros(8)),
-    "class attribute": with_class_attribute,
-    "another file": with_other_file,
+    "large tensor that it only replaces": lambda: Net(keeps_its_activation, kept=None),
     "observer": lambda: Net(lambda n, h: n.fake(h), fake=quantization.FakeQuantize(quant_min=0, quant_max=15)),
     "resized observer": lambda: Net(
         lambda n, h: h @ n.fake(n.first.weight), fake=quantization.default_fused_per_channel_wt_fake_quant()
     ),
+    "global generators": lambda: Net(lambda n, h: h + torch.rand(8) + random.random() + np.random.rand()),
+}
+REFUSED = {
+    "cache in an object": lambda: Net(caches_by_step, calls=LATE, cache=SimpleNamespace(key=None, table=None)),
+    "tensor in a list": lambda: Net(streams, state=[torch.zeros(ROWS, 8)]),
+    "namespace": lambda: Net(counts, state=argparse.Namespace(count=0)),
+    "inherited slot": lambda: Net(counts, state=Derived()),
+    "user dict": lambda: Net(counts_by_key, state=collections.UserDict(count=0)),
+    "class attribute": with_class_attribute,
+    "another file": with_other_file,
     "torch generator": lambda: Net(lambda n, h: noise(h, n.own), own=torch.Generator().manual_seed(1)),
     "generator argument": lambda: with_argument(lambda n, h, own: noise(h, own), torch.Generator().manual_seed(1)),
-    "NumPy generator": lambda: Net(lambda n, h: h + n.own.rand(), own=np.random.RandomState(1)),
-    "Python generator's method": lambda: Net(lambda n, h: h + n.draw(), draw=random.Random(1).random),
     "generator in a closure": with_generator_behind_methods,
     "Sobol engine": lambda: Net(lambda n, h: h + n.engine.draw(1), engine=torch.quasirandom.SobolEngine(8)),
-}
-FLAGGED = {
     "iterator": lambda: Net(lambda n, h: h * next(n.steps), steps=itertools.count(1)),
-    "generator expression": lambda: Net(lambda n, h: h * next(n.steps), steps=(step for step in range(1, 999))),
     "queue": lambda: Net(lambda n, h: n.queue.put(1) or h * n.queue.qsize(), queue=queue.Queue()),
-    "head of a long list": lambda: Net(lambda n, h: h * n.steps.pop(0), steps=list(range(1, 999))),
+    "long list": lambda: Net(lambda n, h: h * n.steps.pop(0), steps=list(range(1, 9999))),
+    "large buffer in place": lambda: Net(lambda n, h: h + n.big.add_(1)[:8].clone(), big=torch.zeros(LARGE)),
     "large buffer through .data": lambda: Net(lambda n, h: h + n.big.data.add_(1)[:8].clone(), big=torch.zeros(LARGE)),
+    "large tensor that it reads and replaces": lambda: Net(adds_to_its_activation, kept=torch.zeros(LARGE)),
     "large integers through NumPy": lambda: Net(
         lambda n, h: h + int(np.add(n.big.numpy(), 1, out=n.big.numpy())[0]), big=torch.zeros(LARGE, dtype=torch.long)
     ),
-    "unregistered module": lambda: Net(
-        lambda n, h: n.others[0](h).repeat(1, 2), others=[Net(counts, state=SimpleNamespace(count=0))]
-    ),
+    "unregistered module": lambda: Net(lambda n, h: n.others[0](h), others=[Counter()]),
+    "TorchScript's attribute": lambda: Net(lambda n, h: n.scripted(h), scripted=torch.jit.script(Counter())),
     "callback": lambda: with_argument(lambda n, h, draw: h * draw(), random.Random(0).random),
     "array argument": lambda: with_argument(lambda n, h, a: h * np.add(a, 1, out=a).item(), np.zeros(1)),
-}
-REFUSED = {
-    "large buffer in place": lambda: Net(lambda n, h: h + n.big.add_(1)[:8].clone(), big=torch.zeros(LARGE)),
     "sign of a weight": lambda: Net(lambda n, h: h + n.own.data.neg_().clone(), own=nn.Parameter(torch.ones(8))),
-    "integer parameter": lambda: Net(
-        lambda n, h: h * n.own.data.add_(1).clone(), own=nn.Parameter(torch.tensor(0), requires_grad=False)
-    ),
 }
 
 
-@pytest.mark.parametrize("case", ROLLED_BACK)
+@pytest.mark.parametrize("case", RESTORED)
 def test_state_ends_as_after_one_call(case):
-    assert endings(ROLLED_BACK[case], AGAIN + SLICED + IN_BACKWARD) == {"equal"}
+    assert endings(RESTORED[case], AGAIN + SLICED + IN_BACKWARD) == {"equal"}
 
 
-@pytest.mark.parametrize("case", FLAGGED)
-def test_state_that_cannot_be_rolled_back_is_flagged(case):
-    assert endings(FLAGGED[case], AGAIN + SLICED[:1]) == {"flagged"}
-
-
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 @pytest.mark.parametrize("case", REFUSED)
-def test_a_forward_that_changes_what_has_no_copy_is_refused(case):
-    assert endings(REFUSED[case], AGAIN) == {"refused"}
+def test_any_other_state_rules_a_second_run_out(case):
+    assert endings(REFUSED[case], AGAIN + SLICED + IN_BACKWARD) == {"refused"}
 
 
-def test_state_that_first_changes_after_the_deep_snapshots_is_flagged():
+def test_a_generator_that_is_first_used_after_the_first_calls_is_drawn_from_once():
     def late(net, hidden):
         return hidden + (np.random.rand() if net.set("calls", net.calls + 1) > LATE else 0)
 
-    assert ending(lambda: Net(late, calls=0), Trial(start=LATE)) == "flagged"
+    assert ending(lambda: Net(late, calls=0), Trial(start=LATE)) == "refused"
+
+
+def test_an_effect_that_begins_under_micro_batches_happens_once():
+    log, batch = [], torch.randn(ROWS, 8)
+    net = Net(lambda net, hidden: (hidden, len(wanted) and log.append(len(hidden)))[0]).requires_grad_(False)
+    wanted, expected = [], None
+    with inject("out_of_memory", layer=net.last, max_batch=5), safe_cudnn(remedies=SLICES) as guard:
+        expected = net(batch)
+        wanted.append(True)
+        torch.testing.assert_close(net(batch), expected)
+    assert log == [ROWS] and [each.remedy for each in guard.incidents] == ["split_batch"]
 
 
 @pytest.mark.parametrize("min_batch", [1, ROWS])
