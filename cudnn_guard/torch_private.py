@@ -307,7 +307,9 @@ set_allocator_settings: Callable[[str], None] = _find("_C._accelerator_setAlloca
 _memory_snapshot = _find("cuda.memory._snapshot", "working against fragmentation", dict)
 _get_fraction = _find("_C._cuda_getMemoryFraction", None)  # from torch 2.6
 _has_context = _find("_C._cuda_hasPrimaryContext", None, bool)
-_use_count = _find("_C._storage_Use_Count", "freeing saved tensors and moving weights", lambda _: sys.maxsize)
+_use_count = _find(  # in torch 2.4, only a build for CUDA has it
+    "_C._storage_Use_Count", torch.version.cuda and "freeing saved tensors and moving weights", lambda _: sys.maxsize
+)
 
 
 def allocator_settings() -> str | None:

@@ -96,7 +96,9 @@ def movable(device: torch.device, saved: bool = True, lasting: bool = True) -> l
             return []
     nodes = graphs.explore(graphs.edges(found[Tensor] if saved else ()), limit=_MAX_NODES).nodes
     in_order = sorted(nodes, key=torch_private.node_number)
-    activations = (each for node in in_order for each in torch_private.saved_tensors(node) if _is_activation(each))
+    inputs = {id(each) for each in found[Tensor] if each.is_leaf}  # the program may use them in every step
+    in_graphs = (each for node in in_order for each in torch_private.saved_tensors(node) if id(each) not in inputs)
+    activations = filter(_is_activation, in_graphs)
     grads = [weight.grad for weight in found[Parameter] if weight.is_leaf and weight.grad is not None]
     plain = filter(tensors.is_plain, (*found[Optimizer], *found[Parameter], *grads) if lasting else ())
     alone = (each for each in plain if torch_private.tensors_on(each.untyped_storage()) == 1)

@@ -115,10 +115,3 @@ def _is_wrong(replay: Replay) -> bool:
         return bool(replay.differed) or not tensors.close(old.sums, sums, 0.0)
     # Where the largest value of a window is, depends on rounding without any bound.
     return sums.is_floating_point() and not tensors.close(old.sums, sums, 0.1 if old.dtype.itemsize < 4 else 0.02)
-
-
-def _is_close(old: Original, sums: Tensor) -> bool:
-    if not (old.may_round_otherwise and sums.is_cuda):
-        return tensors.close(old.sums, sums, 0.0)
-    # Where the largest value of a window is, depends on rounding without any bound.
-    return not sums.is_floating_point() or tensors.close(old.sums, sums, 0.1 if old.dtype.itemsize < 4 else 0.02)

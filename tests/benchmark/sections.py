@@ -39,7 +39,7 @@ def jobs(section, budget):
         return [*both, ("Llama generate, batch 96", "merge=", False)]
     if section != "rivals":
         return [(budget,)]
-    # A tool that loads cuDNN's kernels, or sets host memory aside, would help those that come after it.
+    # A tool that loads cuDNN's kernels, or pins host memory, would help those that come after it.
     alone = {"The cache holds the whole card", "A memory cap"}
     groups = {
         name: [[tool] for tool in rivals.TOOLS] if name in alone else [list(rivals.TOOLS)] for name in rivals.TASKS

@@ -207,7 +207,8 @@ def weights_make_way_for_the_work():
     with capped(400 * MIB), torch.no_grad(), safe_cudnn():
         model.cuda()
         assert all(torch.equal(model(x).cpu(), clean) for _ in range(4))
-    assert not landed[-1] and is_on_host(model[-1].weight)
+    weights = [int(is_on_host(layer.weight)) for layer in model]
+    assert not landed[-1] and weights[-1], (landed, weights)
 
 
 def doctors_trial():

@@ -111,7 +111,7 @@ def test_a_forked_worker_is_in_no_pass():
         assert os.waitpid(child, 0)[1] == 0 and output
 
 
-def test_without_a_guard_torch_behaves_as_ever():
+def test_without_a_guard_torch_behaves_as_ever(nothing_pinned):
     with safe_cudnn():
         assert is_served()
     assert not is_served() and not fallback.pinned()
@@ -138,7 +138,7 @@ def test_backward_has_the_limit_of_its_caller():
     assert weight.grad.sum() == 1
 
 
-def test_beyond_the_limit_the_error_is_raised_with_a_report(monkeypatch):
+def test_beyond_the_limit_the_error_is_raised_with_a_report(monkeypatch, nothing_pinned):
     monkeypatch.setattr(host_memory, "available", lambda: 20 * SIZE - fallback.pinned())
     kept = []
     with pytest.raises(torch.cuda.OutOfMemoryError) as caught, small_gpu(), safe_cudnn() as guard:
@@ -190,11 +190,13 @@ def test_only_cold_tensors_that_nothing_else_can_reach_may_move():
     job = build()
     job.view = job.model[2].weight.detach()
     job.pointers = {"bias": (job.model[4].bias.data_ptr() + 4,)}
+    job.batch = torch.ones(3, 8)
+    job.second_loss = job.model[0](job.batch).sum()
     gc.collect()
     found, address = movable(job.model[3].weight), torch_private.storage_id
     state, weight = job.optimizer.state[job.model[4].weight]["momentum_buffer"].untyped_storage(), job.model[4].weight
     assert found.index(torch_private.storage_address(state)) < found.index(address(weight))
-    assert not {address(job.view), address(job.model[3].weight), address(job.model[4].bias)} & set(found)
+    assert not set(map(address, (job.view, job.model[3].weight, job.model[4].bias, job.batch))) & set(found)
     if torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
         assert found.index(address(job.loss.grad_fn.next_functions[0][0]._saved_result)) < found.index(address(weight))
 
