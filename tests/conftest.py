@@ -1,8 +1,11 @@
+import threading
+
 import pytest
 import torch
 from loguru import logger
 
 from cudnn_guard import torch_private
+from cudnn_guard.state import threads
 
 
 def pytest_collection_modifyitems(items):
@@ -25,6 +28,16 @@ def _nothing_compiled():
     yield
     if torch_private.compiled_frames():
         torch.compiler.reset()
+
+
+@pytest.fixture(autouse=True)
+def _no_threads_of_earlier_tests():
+    """Any thread of the program's keeps the guard from restoring its generators."""
+    left, is_ours = set(threading.enumerate()) - {threading.current_thread()}, threads._is_ours
+    with pytest.MonkeyPatch.context() as patch:
+        if threads.are_others_running():
+            patch.setattr(threads, "_is_ours", lambda thread: thread in left or is_ours(thread))
+        yield
 
 
 @pytest.fixture

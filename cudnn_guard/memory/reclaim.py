@@ -130,7 +130,7 @@ def _let_go_later() -> None:
                 _let_go()
 
     _state.timer = threading.Timer(_RECURRING, if_still_unused)
-    _state.timer.daemon = True
+    _state.timer.name, _state.timer.daemon = "cudnn_guard", True
     _state.timer.start()
 
 

@@ -17,18 +17,21 @@ _SERVICES = (
     *("transformers.safetensors_conversion", "execnet", "pytest_timeout"),
     *("multiprocessing.queues", "logging.handlers", "concurrent.futures.process"),
 )
-_OURS = "cudnn_guard"  # how the names of the guard's threads begin
 
 
 def are_others_running(at_start: Sequence[threading.Thread] = ()) -> bool:
     """`at_start` has the threads at the start of the call. One that has ended counts, unless it is autograd's."""
     alive = threading.enumerate()
-    if not all(thread in alive or thread.name.startswith((_OURS, "Dummy-")) for thread in at_start):
+    if not all(thread in alive or _is_ours(thread) or thread.name.startswith("Dummy-") for thread in at_start):
         return True
     frames = sys._current_frames()
     frames.pop(threading.get_ident())  # a frame that held itself would keep its callers' tensors in a cycle
-    ours = {thread.ident for thread in alive if thread.name.startswith(_OURS)}
+    ours = {thread.ident for thread in alive if _is_ours(thread)}
     return not all(ident in ours or _is_harmless(top) for ident, top in frames.items())
+
+
+def _is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("cudnn_guard")
 
 
 def _is_harmless(top: FrameType) -> bool:

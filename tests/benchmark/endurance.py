@@ -11,6 +11,7 @@ from torch import nn
 
 from cudnn_guard import cudnn_guard, safe_cudnn
 from tests.benchmark.timing import seconds
+from tests.training import note
 
 
 class Greedy(nn.Module):
@@ -21,8 +22,9 @@ class Greedy(nn.Module):
         self.requests = queue.SimpleQueue()
 
     def forward(self, x):
-        if not self.requests.empty():
-            x.new_empty(self.requests.get())
+        sizes = []
+        note(sizes, lambda: 0 if self.requests.empty() else self.requests.get())
+        x.new_empty(sizes[0])
         return x
 
 

@@ -19,7 +19,7 @@ FIXES = {
     "an application": (f"I run the demo on a video.\n{OOM}", f"^{RUN}`", "accumulation"),
     "its weights": (
         f'File "module.py", line 9, in _apply\n{OOM}',
-        f"^{RUN}`.*: the weights",
+        f"^{RUN}` before its usual command: the weights",
         "batch",
     ),
     "a torch too old for the guard": (f"transcribing audio\n{OLD_OOM}", "^Cut the audio", "cudnn-guard"),

@@ -52,6 +52,7 @@ def test_no_python_runs_when_a_guarded_model_its_graph_or_its_block_goes():
     held = [convnet()]
     with safe_cudnn():
         held.append(held[0](images()[0]))
+        gc.collect()  # or other tests' garbage may go meanwhile
         assert python_calls(held.clear) == []
 
     def block():
