@@ -15,7 +15,7 @@ _SERVICES = (
     *("cudnn_guard", "torch", "tqdm", "loguru", "wandb", "tensorboard", "mlflow", "sentry_sdk", "huggingface_hub"),
     *("ipykernel", "IPython", "jupyter_client", "jupyter_core", "zmq", "tornado", "decorator", "debugpy", "pydevd"),
     *("transformers.safetensors_conversion", "execnet", "pytest_timeout"),
-    *("multiprocessing.queues", "logging.handlers", "concurrent.futures.process"),
+    *("multiprocessing.queues", "multiprocessing.resource_sharer", "logging.handlers", "concurrent.futures.process"),
 )
 
 

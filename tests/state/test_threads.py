@@ -4,6 +4,7 @@ import contextlib
 import queue
 import random
 import threading
+from multiprocessing import reduction, resource_sharer
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 from cudnn_guard import safe_cudnn
+from cudnn_guard.state import threads
 from cudnn_guard.testing import inject
 from tests.endings import ROWS, Net
 from tests.training import SLICES, note
@@ -83,3 +85,12 @@ def test_a_progress_bars_thread_is_no_obstacle():
         output = net(torch.ones(ROWS, 8))
     torch.manual_seed(0)
     assert fault.fired and torch.equal(output, net(torch.ones(ROWS, 8)))
+
+
+def test_nor_is_the_one_that_hands_tensors_to_other_processes():
+    reduction.ForkingPickler.dumps(torch.ones(4))
+    try:
+        assert any("_serve" in thread.name for thread in threading.enumerate())
+        assert not threads.are_others_running()
+    finally:
+        resource_sharer.stop()
