@@ -52,8 +52,8 @@ def test_no_python_runs_when_a_guarded_model_its_graph_or_its_block_goes():
     held = [convnet()]
     with safe_cudnn():
         held.append(held[0](images()[0]))
-        gc.collect()  # or other tests' garbage may go meanwhile
-        assert python_calls(held.clear) == []
+        # Once anything has been compiled, Dynamo has a callback of its own on each module.
+        assert [code for code in python_calls(held.clear) if "_dynamo" not in code.co_filename] == []
 
     def block():
         with safe_cudnn():
