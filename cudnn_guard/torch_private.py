@@ -70,9 +70,6 @@ _foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p
 copy_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
     "_foreach_copy_", None, lambda targets, values: list(map(Tensor.copy_, targets, values))
 )
-subtract_all: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor]] = _find(
-    "_foreach_sub", None, lambda first, second: list(map(Tensor.sub, first, second))
-)
 add_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
     "_foreach_add_", None, lambda targets, values: list(map(Tensor.add_, targets, values))
 )
@@ -169,9 +166,6 @@ def storage_id(tensor: Tensor) -> int:
 
 
 _without_subclasses = _find("_C.DisableTorchFunctionSubclass", "saving memory on tensor subclasses")
-with_subclasses: Callable[[], contextlib.AbstractContextManager[object]] = _find(
-    "_C._EnableTorchFunction", None, contextlib.nullcontext
-)  # `backward()` on a tensor subclass turns `__torch_function__` off until it returns
 
 
 def as_kernels_see(tensor: Tensor) -> Tensor:

@@ -321,7 +321,7 @@ def test_a_subclass_can_be_taken_off_and_is_off_in_its_own_backward():
 
     def note(_):
         kinds.append(type(tagged + 1))
-        with private.with_subclasses():
+        with torch._C._EnableTorchFunction():
             kinds.append(type(tagged + 1))
 
     tagged, kinds, x = torch.ones(2).as_subclass(Tagged), [], leaf()
@@ -420,8 +420,8 @@ def test_overrides_can_be_passed_by():
         assert torch.ones(2).as_subclass(Refuses).numel() == 2
 
 
-def test_samples_are_subtracted_together():
-    (difference,) = private.subtract_all([torch.ones(2)], [torch.tensor([4.0, 0.0])])
+def test_the_largest_magnitude_is_a_norm():
+    difference = torch.tensor([-3.0, 1.0])
     assert float(private.norms([difference], float("inf"), None)[0]) == 3
 
 

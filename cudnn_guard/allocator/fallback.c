@@ -150,8 +150,10 @@ static bool is_autograd_thread(void) {
   return !prctl(PR_GET_NAME, name) && !strncmp(name, "pt_autograd", 11);
 }
 
+static uintptr_t this_thread(void) { return is_autograd_thread() ? AUTOGRAD_THREADS : (uintptr_t)pthread_self(); }
+
 static int64_t thread_limit(void) {
-  uintptr_t thread = is_autograd_thread() ? AUTOGRAD_THREADS : (uintptr_t)pthread_self();
+  uintptr_t thread = this_thread();
   pthread_mutex_lock(&lock);
   Entry *own = find(&limits, thread, 1);
   int64_t limit = own ? own->size : state.limit;
@@ -207,7 +209,7 @@ static void note_overflow(int device, int64_t size) {
   state.short_gpus |= (uint64_t)1 << device;
   if (self.mode == HOST_ONLY) return;
   if (!leaves_the_reserve(0)) state.cramped |= (uint64_t)1 << device;
-  uintptr_t thread = is_autograd_thread() ? AUTOGRAD_THREADS : (uintptr_t)pthread_self();
+  uintptr_t thread = this_thread();
   pthread_mutex_lock(&lock);
   Entry *known = find(&overflows, thread, 1);
   if (known) known->size += size;

@@ -88,7 +88,8 @@ def _why_no_overflow(fault: Fault) -> str | None:
         return "the program shrinks its batch by itself, and host memory would keep it from that"
     if missing := fallback.why_missing():
         return f"the GPU cannot overflow into host memory, since {missing}"
-    most = (fallback.room(limit) + fallback.pinned()) / 2**30
-    is_beyond = request > fallback.room(limit) or fallback.library is not None or fallback.simulated
+    room = fallback.room(limit)
+    most = (room + fallback.pinned()) / 2**30
+    is_beyond = request > room or fallback.library is not None or fallback.simulated
     beyond = f"it needs more than the {most:,.1f} GiB of host memory that the guard may take" if is_beyond else None
     return fallback.why_pointless(device_memory.gpu_for(())) or beyond

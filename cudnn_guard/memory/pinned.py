@@ -50,10 +50,12 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
             return found.tensor[:size]
         spare_bytes = _bytes_of(spare)
         _most_lent = max(_most_lent, _bytes_of(_buffers) - spare_bytes + size)
-        if fallback.room(limit) < size or spare_bytes > 2 * _most_lent:  # where shapes keep changing, spares pile up
+        room = fallback.room(limit)
+        if room < size or spare_bytes > 2 * _most_lent:  # where shapes keep changing, spares pile up
             drop_spare()
             fallback.drop_spare()
-        if fallback.room(limit) < size or (tensor := _pin(size, device)) is None:
+            room = fallback.room(limit)
+        if room < size or (tensor := _pin(size, device)) is None:
             return None
         _buffers.append(_Buffer(tensor, device, weakref.ref(borrower)))
         fallback.count_buffers(size)

@@ -27,8 +27,7 @@ def _only_computes(function: Any, module: Module | None, seen: set[CodeType]) ->
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not isinstance(function, FunctionType):
         return callable(function) and function is not next and not any(calls.of_call(function))
-    code = function.__code__
-    role = known.role(str(function.__globals__.get("__name__")), code.co_name, code.co_filename)
+    code, role = function.__code__, known.role_of_function(function)
     if role is not Role.OWN or code in seen:
         return role not in (Role.EFFECT, Role.STANDARD)
     seen.add(code)

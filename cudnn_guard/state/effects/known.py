@@ -8,7 +8,7 @@ import site
 import sys
 import sysconfig
 from collections import deque
-from types import FrameType
+from types import FrameType, FunctionType
 
 from cudnn_guard import torch_private
 
@@ -113,6 +113,11 @@ CONSUMERS = frozenset(
 def role_of(frame: FrameType) -> Role:
     code = frame.f_code
     return role(str(frame.f_globals.get("__name__")), code.co_name, code.co_filename)
+
+
+def role_of_function(function: FunctionType) -> Role:
+    code = function.__code__
+    return role(str(function.__globals__.get("__name__")), code.co_name, code.co_filename)
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -118,7 +119,7 @@ class _FrameEffects:
             elif event == "return" and self._is_own:
                 caller = frame.f_back.f_code.co_name if frame.f_back else ""
                 self._judge.open_contexts -= frame.f_code.co_name == "__exit__" or (
-                    caller == "__exit__" and bool(frame.f_code.co_flags & _GENERATOR)
+                    caller == "__exit__" and bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
                 )
             elif event == "exception" and sys.getprofile() is None and self._judge.is_active:
                 sys.setprofile(self._tracer.profile)  # an error from it has ended it
@@ -253,15 +254,9 @@ class _FrameEffects:
         self._judge.see_effect(effect, frame, self._operands.origin(operand))
 
 
-_GENERATOR = 0x20  # among a code's flags
-
-
 def _is_traced(callee: Any) -> bool:
     function = callee.__func__ if isinstance(callee, MethodType) else callee
-    if not isinstance(function, FunctionType):
-        return False
-    code = function.__code__
-    return known.role(str(function.__globals__.get("__name__")), code.co_name, code.co_filename) is Role.OWN
+    return isinstance(function, FunctionType) and known.role_of_function(function) is Role.OWN
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

@@ -9,7 +9,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, TypeVar
 
 from cudnn_guard import torch_private
@@ -123,9 +123,8 @@ def _c_function(name: str, result: Any, *arguments: Any) -> Any:
 
 
 def hide_from_dynamo(*functions: Callable[..., Any]) -> None:
-    codes: list[CodeType] = [function.__code__ for function in functions]
-    for code in codes:
-        torch_private.hide_from_dynamo(code, callees_too=True)
+    for function in functions:
+        torch_private.hide_from_dynamo(function.__code__, callees_too=True)
 
 
 _thread_state = _c_function("PyThreadState_Get", ctypes.c_void_p)
