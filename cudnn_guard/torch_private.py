@@ -868,6 +868,15 @@ def plain_attention(*args: Any, **kwargs: Any) -> Tensor:
     return output
 
 
+def log_softmax_backward(grad: Tensor, output: Tensor, out: Tensor) -> None:
+    """Along dimension 1. The kernel itself writes only to a contiguous tensor of its own type."""
+    backward = torch.ops.aten._log_softmax_backward_data
+    if out.is_contiguous() and out.dtype == output.dtype:
+        backward.out(grad, output, 1, output.dtype, out=out)
+    else:
+        out.copy_(backward(grad, output, 1, output.dtype))
+
+
 CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 OTHER_ATTENTION = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention")
