@@ -868,6 +868,14 @@ def plain_attention(*args: Any, **kwargs: Any) -> Tensor:
     return output
 
 
+def attends_by_formula(*args: Any, **kwargs: Any) -> bool:
+    """Whether `F.scaled_dot_product_attention` would choose the math backend."""
+    return bool(_attention_backend(*args, **kwargs) == 0)
+
+
+_attention_backend = _find("_fused_sdp_choice", "attention in chunks on the math backend", _nothing)
+
+
 def log_softmax_backward(grad: Tensor, output: Tensor, out: Tensor) -> None:
     """Along dimension 1. The kernel itself writes only to a contiguous tensor of its own type."""
     backward = torch.ops.aten._log_softmax_backward_data
