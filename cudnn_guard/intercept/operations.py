@@ -14,6 +14,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
 from cudnn_guard.engine import cache, retry, scope
 from cudnn_guard.engine.scope import Scope, thread_state
+from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels import backward_op_guard
 from cudnn_guard.levels.operation import OpTarget
@@ -21,15 +22,20 @@ from cudnn_guard.memory import watch
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
+from cudnn_guard.ops.pairwise import Pairwise
 from cudnn_guard.state.effects import known
 from cudnn_guard.state.effects.known import Role
 from cudnn_guard.state.model_call import ModelCall
+from cudnn_guard.state.weak import WeakIdDict
+
+_checkpointed: WeakIdDict[int] = WeakIdDict()  # by model call: the largest pairwise operation that has run whole
 
 
 def add_kernels() -> None:
     for name, op in registry.OPS.items():
         if (aten_op := torch_private.aten(name)) is not None:
-            kernel = _backward_kernel if op.phase == "backward" else _forward_kernel
+            forward: Callable[..., Any] = _pairwise_kernel if isinstance(op, Pairwise) else _forward_kernel
+            kernel = _backward_kernel if op.phase == "backward" else forward
             guarded = functools.partial(kernel, op, registry.argument_names(name, aten_op))
             is_convolution = op.kind == "convolution"
             torch_private.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
@@ -59,6 +65,30 @@ def _forward_kernel(
         planned or current.guards_all_ops or (is_new and (op.uses_cudnn or op.is_near_a_limit(target.call)))
     ):
         backward_op_guard.attach(result, target.call, current, target.owner, visit)
+    return result
+
+
+@frames.hidden
+def _pairwise_kernel(
+    op: Pairwise, names: tuple[str, ...], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    call, current = Call(function, args, kwargs, names), scope.current()
+    may_cut = current is not None and current.settings.allows("split_batch") and not health.is_capturing()
+    if not may_cut or torch_private.is_tracing() or not op.can_be_cut(call):
+        with torch_private.intercepting_ops(True):  # for the backend's own operation
+            return call()
+    return _forward_kernel(op, names, call.through(functools.partial(_whole, op)).function, args, kwargs)
+
+
+def _whole(op: Pairwise, call: Call) -> Any:
+    """Under `checkpoint`, a plan would also cut the recomputation of an earlier call as large, which has run whole."""
+    if not (torch.is_grad_enabled() and torch_private.saves_are_hooked()):
+        return op.on_the_gpu_alone(call)
+    owner = thread_state.call or scope.current()
+    if torch_private.in_backward() or op.size(call) <= (_checkpointed.get(owner) or 0):
+        return call()
+    result = op.on_the_gpu_alone(call)
+    _checkpointed.put(owner, op.size(call))
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from cudnn_guard import torch_private
-from cudnn_guard.ops import attention, planes, rnn
+from cudnn_guard.ops import attention, pairwise, planes, rnn
 from cudnn_guard.ops.attention import Attention, CudnnAttention, CudnnAttentionBackward
 from cudnn_guard.ops.convolution import Convolution
 from cudnn_guard.ops.layers import CudnnGridSampleBackward, CudnnNormBackward, FlattenWeights, GridSample, Norm
@@ -50,6 +50,7 @@ OPS: dict[str, Op] = {
         for suffix, phase in (("", "forward"), ("_backward", "backward"))
     },
     **planes.OPS,
+    **pairwise.OPS,
 }
 # Parts of their names.
 BACKWARD_NODES = ("Convolution", "BatchNorm", "GridSampler", "Rnn", "CtcLoss", "Attention", "Pad", "Pool", "Upsample")

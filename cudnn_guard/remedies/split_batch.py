@@ -23,11 +23,13 @@ from cudnn_guard.microbatch.batch_dims import spans
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
+from cudnn_guard.ops.pairwise import Pairwise
 from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
 _CHUNKS_COST = 1.6  # for memory: they free a workspace only, so they come after what frees activations
+_PAIRWISE_COST = 0.8  # chunks free nearly all that such an operation takes, so they come before any other plan
 _LAST_RESORT = 20.0  # for an error that may have nothing to do with size
 
 
@@ -38,6 +40,7 @@ class Chunked(Plan[OpTarget]):
     remedy = "split_batch"
 
     size: int
+    least: int = 0  # smaller calls run whole
 
     def wrap(self, call: Call, target: OpTarget) -> Call:
         """Each chunk runs as the plans beneath want it, which may be without cuDNN."""
@@ -45,7 +48,7 @@ class Chunked(Plan[OpTarget]):
         return partial(target.op.in_chunks_of, inner, self.size, target.scope.settings.min_batch)
 
     def suits(self, target: object) -> bool:
-        if not isinstance(target, OpTarget) or target.op.size(target.call) <= self.size:
+        if not isinstance(target, OpTarget) or target.op.size(target.call) <= max(self.size, self.least - 1):
             return False
         return bool(self.caveats) or not target.op.caveats(target.call)  # it was found without dropout
 
@@ -123,9 +126,10 @@ def _chunks(fault: Fault, target: OpTarget) -> Iterator[Chunked]:
     needed, min_batch = op.chunks_needed(call), fault.settings.min_batch
     by_size = needed > 1 or fault.kind is FaultKind.SIZE
     cost = 1.05 if by_size else _CHUNKS_COST if fault.kind is FaultKind.MEMORY else _LAST_RESORT
+    cost, least = (_PAIRWISE_COST, op.size(call)) if isinstance(op, Pairwise) else (cost, 0)
     for count in op.chunk_counts(call, min_batch, for_memory=fault.kind is FaultKind.MEMORY):
         action = f"Ran the operation {op.describe_chunks(call, count, min_batch)}, and will from now on."
-        yield Chunked(-(-op.size(call) // count), cost=cost, action=action, caveats=op.caveats(call))
+        yield Chunked(-(-op.size(call) // count), least, cost=cost, action=action, caveats=op.caveats(call))
         # Smaller chunks cannot be told from a fault that has nothing to do with size, and take long.
         if fault.kind is FaultKind.CUDNN and count >= 4 * needed:
             return
