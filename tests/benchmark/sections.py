@@ -2,7 +2,7 @@
 
 from loguru import logger
 
-from tests.benchmark import checks, degraded, endurance, healthy, memory, profile, rivals
+from tests.benchmark import checks, degraded, endurance, healthy, memory, profile, programs, rivals
 
 SECTIONS = {
     "cpu": healthy.on_the_cpu,
@@ -22,6 +22,7 @@ SECTIONS = {
     "memory": memory.half_the_memory,
     "memory-bfloat16": memory.half_the_memory,
     "memory-by-hand": memory.written_by_hand,
+    "programs": programs.whole_programs,
     "recovery-time": degraded.recovery_time,
     "endurance": endurance.endurance,
     "rivals": rivals.one_fault,
@@ -30,6 +31,8 @@ WITHOUT_A_GPU = ["cpu", "profile", "endurance"]
 
 
 def jobs(section, budget):
+    if section == "programs":  # it starts its own processes, and ends with their mean
+        return [()]
     if section == "memory-by-hand":
         return [(name,) for name in memory.JOBS]
     if section == "memory-bfloat16":
