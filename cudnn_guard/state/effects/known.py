@@ -58,6 +58,7 @@ _ROLES = {
             *("torch.optim.optimizer:zero_grad", "torch.nn.modules.module:zero_grad", *torch_private.COMPILER_MODULES),
             *(f"cudnn_guard.{name}" for name in ("engine.report", "reporting", "environment", "rescue", "allocator")),
             *("cudnn_guard.state.effects", "cudnn_guard.torch_private:__torch_dispatch__"),
+            "cudnn_guard.checks.operation:due",
         ),
         Role.IGNORED,
     ),
