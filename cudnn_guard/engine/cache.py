@@ -4,30 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from cudnn_guard.engine import report
 from cudnn_guard.engine.plan import Plan, stacked
 from cudnn_guard.engine.target import Target
-from cudnn_guard.state import device_memory
+from cudnn_guard.state import device_memory, sizes
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 _FIRST_WAIT = 32  # calls
 _LONGEST_WAIT = 2048
 _LOOK_EVERY = 4
 _MORE_ROOM = 1.2
+_AS_LARGE = 0.9  # of the input that a plan was found for; that a smaller one fits without it says nothing
 
 
 @dataclass(eq=False)
 class _Entry:
     plan: Plan[Any]
     room: int | None
+    shape: Hashable  # that it was found for, if it goes by that
     wait: int = _FIRST_WAIT
     calls: int = 0
     suspended: bool = False  # for one call, which shows whether the plan is still needed
 
+    def growth(self, target: Target) -> float:
+        return 1.0 if self.shape in (None, target.shape) else sizes.growth(self.shape, target.shape)
+
+    def plan_for(self, target: Target) -> Plan[Any] | None:
+        plan = self.plan if self.shape in (None, target.shape) else self.plan.resized(self.growth(target))
+        return plan if plan is not None and plan.is_allowed(target.scope.settings) and plan.suits(target) else None
+
     def is_due(self, target: Target) -> bool:
         self.calls += 1
+        if self.growth(target) < _AS_LARGE:
+            return False
         if self.calls >= self.wait:
             return True
         room = _room(self.plan, target) if self.room is not None and not self.calls % _LOOK_EVERY else None
@@ -60,7 +72,7 @@ def plans_for(target: Target) -> list[Plan[Any]]:
 
 
 def in_force(target: Target) -> list[Plan[Any]]:
-    remembered = (entry.plan for entry in _entries(target) if not entry.suspended)
+    remembered = filter(None, (entry.plan_for(target) for entry in _entries(target) if not entry.suspended))
     return stacked(remembered, (plan for plan in target.scope.imposed if plan.suits(target)))
 
 
@@ -71,15 +83,16 @@ def has_plans_of(owner: object, kind: str) -> bool:
 
 
 def suspended(target: Target) -> list[Plan[Any]]:
-    return [entry.plan for entry in _entries(target) if entry.suspended]
+    return list(filter(None, (entry.plan_for(target) for entry in _entries(target) if entry.suspended)))
 
 
 def remember(plan: Plan[Any], target: Target) -> None:
     """Each failure of a kind of plan doubles the wait before the next try at a cheaper one."""
+    key: Any
     for owner, key in target.addresses(plan):
         table = _cache.setdefault(owner, dict)
         entries = table.get(key) or put_bounded(table, key, [])
-        entry = _Entry(plan, _room(plan, target))
+        entry = _Entry(plan, _room(plan, target), key[1])
         for replaced in [each for known in _lists(table, key) for each in known if plan.replaces(each.plan)]:
             entry.wait = min(2 * replaced.wait, _LONGEST_WAIT)
             _remove(replaced, table)
@@ -95,12 +108,18 @@ def _lists(table: dict[Hashable, list[_Entry]], key: Any) -> list[list[_Entry]]:
 def _entries(target: Target) -> list[_Entry]:
     if (table := _cache.get(target.owner)) is None:
         return []
-    found = (entry for entries in _lists(table, (target.key, target.shape)) for entry in entries)
-    return [entry for entry in found if entry.plan.is_allowed(target.scope.settings) and entry.plan.suits(target)]
+    key = target.key, target.shape
+    found = [entry for entries in _lists(table, key) for entry in entries if entry.plan_for(target)]
+    if target.shape is None or key in table:
+        return found
+    # A new shape takes the plan of another. The latest has been found where the earlier ones were not enough.
+    known: Any = reversed(list(table.items()))
+    others = (entry for (of, shape), entries in known if of == target.key and shape is not None for entry in entries)
+    return [*found, *islice((entry for entry in others if entry.plan_for(target)), 1)]
 
 
 def _relax(entry: _Entry, target: Target) -> None:
-    others = [plan for plan in in_force(target) if plan is not entry.plan]
+    others = [plan for plan in in_force(target) if plan is not entry.plan_for(target)]
     for cheaper in entry.plan.relaxed(target):
         fits = target.dry_run([*others, cheaper] if cheaper else others)
         if fits is None:

@@ -26,7 +26,7 @@ class Plan(Generic[TargetT]):
     remedy: ClassVar[str]  # the public name, as in `remedies=`
     lasting: ClassVar[bool] = True  # whether it is remembered
     saves_memory: ClassVar[bool] = False  # then a cheaper plan is also tried as soon as the GPU has more room
-    by_shape: ClassVar[bool] = False  # whether it is remembered for one shape of input only
+    by_shape: ClassVar[bool] = False  # whether it is remembered for one shape of input, and `resized` for others
     per_model: ClassVar[bool] = False  # a step hands it to each of its model calls
     watches_step: ClassVar[bool] = False  # and for the retry, it goes around that step as well
     adoptable: ClassVar[bool] = False  # it may be remembered untried, after an overflow, and calls `report.first_use`
@@ -58,6 +58,10 @@ class Plan(Generic[TargetT]):
     def suits(self, target: object) -> bool:
         """Whether a remembered plan applies to this later call."""
         return True
+
+    def resized(self, growth: float) -> Plan[TargetT] | None:
+        """The plan for inputs of so many times the size that this one was found for, if they should have one."""
+        return None
 
     def relaxed(self, target: TargetT) -> Iterable[Plan[TargetT] | None]:
         """The cheaper plans to try later, the cheapest first. None is the plain call."""

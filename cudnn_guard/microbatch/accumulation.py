@@ -15,10 +15,10 @@ from torch.nn import Module
 
 from cudnn_guard.engine import report, retry
 from cudnn_guard.engine.best_effort import log_own_failure
-from cudnn_guard.engine.plan import Call, Plan
+from cudnn_guard.engine.plan import Call
 from cudnn_guard.engine.settings import MicroBatch, SplitOptions
 from cudnn_guard.levels.step import StepTarget
-from cudnn_guard.microbatch import loss_terms, step_batches
+from cudnn_guard.microbatch import counts, loss_terms, step_batches
 from cudnn_guard.microbatch.loss_terms import Term
 from cudnn_guard.microbatch.probe import BATCH_NORM, CHANCE
 from cudnn_guard.microbatch.running_stats import RunningStats
@@ -43,18 +43,11 @@ _NO_SUM = 'its loss is no sum over the batch, as `accumulate="sum"` says'
 
 
 @dataclass
-class Accumulated(Plan[StepTarget]):
+class Accumulated(counts.Counted[StepTarget]):
     """A step as so many calls, whose gradients add up."""
 
-    remedy = "split_batch"
-    saves_memory = by_shape = adoptable = True
-
-    count: int
     is_optional: bool = field(default=False, compare=False)  # host memory can carry the whole batch in its place
     path: Path | None = field(default=None, compare=False)  # that its checked calls have taken
-
-    def __str__(self) -> str:
-        return f"{self.count} micro-batches"
 
     def suits(self, target: object) -> bool:
         return isinstance(target, StepTarget) and not self.refused and target.record.retry_blocker is None

@@ -52,6 +52,8 @@ def select(value: Any, dims: BatchDims, rows: Sequence[int], batch: int) -> Any:
         )
     if dims == SAMPLES:
         return type(value)([value[row] for row in rows])
+    if value.is_meta and not isinstance(rows, range):  # the rows are all alike
+        return _allocate(value, dims, value.shape[dims] // batch * len(rows))
     if not isinstance(rows, range):
         return torch.cat([_narrow(value, dims, range(row, row + 1), batch) for row in rows], dims)
     part = _narrow(value, dims, rows, batch)

@@ -33,6 +33,7 @@ BATCH_NORM = "Batch norm normalises each micro-batch by its own statistics. Its 
 CHANCE = "Dropout draws other masks than it would for the whole batch."
 
 _MAX_COSTLY_GUESSES = 4
+_REACH = 4
 
 
 @dataclass
@@ -53,6 +54,10 @@ class Verdict:
     counters: frozenset[str] = frozenset()  # the attributes that each call changes
     path: Path = field(default_factory=Path, compare=False)  # that its checked calls have taken
     calls: int = field(default=0, compare=False)  # that have passed their checks
+    reach: int = field(default=1, compare=False)  # so many times the batch would run the same code
+    batches: set[int] = field(default_factory=set, compare=False)  # the other sizes of batch that are known to
+    borrowed_for: int = field(default=0, compare=False)  # rows or more, if it comes from a call of another size
+    is_untried: bool = field(default=False, compare=False)  # at this size
 
     def most(self, min_batch: int) -> int:
         return self.batch // max(self.smallest, min_batch)
@@ -77,11 +82,10 @@ def probe(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
     try:
         with _conditions(scope):
             verdict = _search(module, arguments)
-            sizes = (min(2, verdict.batch), verdict.batch)
-            if shape_trace.takes_another_path(
-                *shape_trace.trace(module, arguments, verdict.inputs, verdict.batch, sizes)
-            ):
+            whole, larger = other_paths(module, arguments, verdict, scope, _REACH * verdict.batch)
+            if whole:
                 return "it runs other code for the whole batch than for a few rows"
+            verdict.reach = 1 if larger else _REACH
     except Unsplittable as reason:
         return str(reason)
     except torch.cuda.OutOfMemoryError as error:
@@ -91,6 +95,13 @@ def probe(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
         verdict.smallest = 2
         verdict.caveats.insert(0, BATCH_NORM)
     return verdict
+
+
+def other_paths(module: Module, arguments: Arguments, verdict: Verdict, scope: Scope, *more: int) -> list[bool]:
+    """For the whole batch, and for more numbers of rows: whether they run other code than two rows do."""
+    with _conditions(scope):
+        few, *others = shape_trace.trace(module, arguments, verdict.inputs, verdict.batch, (2, verdict.batch, *more))
+    return [shape_trace.takes_another_path(few, each) for each in others]
 
 
 @contextlib.contextmanager
@@ -124,8 +135,9 @@ def _search(module: Module, arguments: Arguments) -> Verdict:
                     reason = reason or f"it fails on a part of the batch, with {type(error).__name__}"
                     break
         else:
-            if verdict := _cropped(runner, arguments, batch, inputs, rows) or _by_shapes(
-                module, arguments, batch, inputs
+            if _Experiment(runner, arguments, batch, inputs, graph=False).has_room_for(rows[0]) and (
+                verdict := _cropped(runner, arguments, batch, inputs, rows)
+                or _by_shapes(module, arguments, batch, inputs)
             ):
                 return verdict
             too_large += 1  # or the guess has left the real batch whole
@@ -209,6 +221,14 @@ class _Experiment:
         if _has_samples(self.inputs) or together.draws_in_python:  # the next draw may mix the rows, as mixup's does
             verdict.check = Check.ALWAYS
         return verdict
+
+    def has_room_for(self, row: int) -> bool:
+        try:
+            self._run([row])
+        except Exception as error:
+            drop_tensors(error)
+            return recognise(error) is None
+        return True
 
     def _select(self, rows: Sequence[int]) -> Arguments:
         selected: Arguments = batch_dims.select(self.arguments, self.inputs, rows, self.batch)

@@ -14,7 +14,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import report, retry
 from cudnn_guard.engine.fault import Fault, drop_tensors
-from cudnn_guard.engine.plan import Call, Plan
+from cudnn_guard.engine.plan import Call
 from cudnn_guard.engine.scope import Scope, run_in_model
 from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
@@ -49,25 +49,20 @@ class Tier(enum.Enum):
 
 
 @dataclass
-class MicroBatched(Plan[Target]):
+class MicroBatched(counts.Counted[Target]):
     """A model's calls in so many micro-batches."""
 
-    remedy = "split_batch"
-    saves_memory = by_shape = per_model = adoptable = True
+    per_model = True
 
-    count: int
     tier: Tier
     is_optional: bool = field(default=False, compare=False)  # host memory can carry the whole batch in its place
-    headroom: Headroom = field(default_factory=Headroom, compare=False)
-    next_tiers: set[Tier] = field(default_factory=set, compare=False)  # those that this one has found a use for
-    most: int | None = field(default=None, compare=False)  # micro-batches, once the probe has found the batch
-    _uses: int = field(default=0, compare=False)
-    _split: tuple[int, int] | None = field(default=None, compare=False)  # the first such module's batch and count
-    _why_whole: list[str] = field(default_factory=list, compare=False)
-    _failed_in: Verdict | None = field(default=None, compare=False)  # the module whose micro-batches did not fit
-
-    def __str__(self) -> str:
-        return f"{self.count} micro-batches"
+    headroom: Headroom = field(default_factory=Headroom, compare=False, init=False)
+    next_tiers: set[Tier] = field(default_factory=set, compare=False, init=False)  # that it has found a use for
+    _why_whole: list[str] = field(default_factory=list, compare=False, init=False)
+    most: int | None = field(default=None, compare=False, init=False)  # micro-batches, once the batch is found
+    _uses: int = field(default=0, compare=False, init=False)
+    _split: tuple[int, int] | None = field(default=None, compare=False, init=False)  # the first batch and count
+    _failed_in: Verdict | None = field(default=None, compare=False, init=False)  # whose micro-batches did not fit
 
     def suits(self, target: object) -> bool:
         if not isinstance(target, ModelTarget) or target.call.index.sharded:
@@ -98,6 +93,11 @@ class MicroBatched(Plan[Target]):
         if self.refused or self._failed_in is None or (fault.kind is FaultKind.CUDNN and self._why_whole):
             return False
         return self.count < self._failed_in.most(fault.settings.min_batch)
+
+    def too_few(self, fault: Fault) -> int:
+        """Its own count; or more, where the probe has had no room for the graph of three rows."""
+        verdict = self._failed_in
+        return max(self.count, verdict.batch // 4 if verdict and fault.training and not verdict.saw_graph else 0)
 
     def why_in_vain(self, min_batch: int) -> str:
         if self._split is None:
@@ -176,7 +176,7 @@ class MicroBatched(Plan[Target]):
 
     def _verdict(self, module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> Verdict | str:
         try:
-            return verdicts.of(module, arguments, scope, anew)
+            return verdicts.of(module, arguments, scope, self.count, anew)
         except NotApplicable as refusal:
             self._refuse(str(refusal), scope)
             return str(refusal)

@@ -1,8 +1,10 @@
-"""The probe's verdicts. One holds only for the shapes, plain arguments, settings and hooks that it was reached with."""
+"""The probe's verdicts. One holds for the plain arguments, settings and hooks that it was reached with."""
 
 from __future__ import annotations
 
 import enum
+import math
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -12,42 +14,56 @@ from cudnn_guard import torch_private
 from cudnn_guard.engine.best_effort import is_from_a_handler
 from cudnn_guard.engine.fault import recognise
 from cudnn_guard.engine.scope import Scope
-from cudnn_guard.microbatch.probe import Verdict, probe
-from cudnn_guard.state import threads, trees
-from cudnn_guard.state.model_call import current_modes, signature
+from cudnn_guard.microbatch import candidates
+from cudnn_guard.microbatch.probe import Verdict, other_paths, probe
+from cudnn_guard.state import sizes, tensors, threads, trees
+from cudnn_guard.state.model_call import Signature, current_modes, signature
 from cudnn_guard.state.module_index import own_attributes
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
-_MAX_KEPT = 64
+ONE_ROW = "its batch is a single row"
+
+_MAX_KINDS = 64
 _MAX_ITEMS = 64  # a longer list is data, and no setting
 
-_verdicts: WeakIdDict[dict[object, Verdict | str]] = WeakIdDict()
-_counters: WeakIdDict[set[str]] = (
-    WeakIdDict()
-)  # a module's attributes that are no settings, since each call changes them
+_Known = dict[Signature, Verdict | str]  # for one kind of call
+
+_verdicts: WeakIdDict[dict[object, _Known]] = WeakIdDict()
+_counters: WeakIdDict[set[str]] = WeakIdDict()  # a module's attributes that each call changes, which are no settings
 
 
-def of(module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> Verdict | str:
-    """With `anew`, the module is probed again, since its code has taken another path."""
+def of(module: Module, arguments: Arguments, scope: Scope, count: int = 2, anew: bool = False) -> Verdict | str:
+    """For so many micro-batches. With `anew`, the module is probed again, since its code has taken another path."""
     try:
-        known = _verdicts.setdefault(module, dict)
-        before = known.get(_key(module, arguments))
-        if before and not anew and (isinstance(before, str) or not before.path.globals_have_changed()):
-            return before
+        if is_one_row(arguments):
+            return ONE_ROW
+        known, shapes = _look_up(module, arguments)
+        before = known.get(shapes) or _borrow(known, shapes, module, arguments, scope)
+        if before and not anew and (isinstance(before, str) or _still_holds(before, count)):
+            return put_bounded(known, shapes, before)
         if isinstance(verdict := probe(module, arguments, scope), Verdict):
             _counters.setdefault(module, set).update(verdict.counters)
             verdict.path = before.path if isinstance(before, Verdict) and before == verdict else verdict.path
-        return put_bounded(known, _key(module, arguments), verdict, _MAX_KEPT)
+        return put_bounded(*_look_up(module, arguments), verdict)
     except Exception as error:  # the probe's own, which must not reach the user
         if recognise(error) or is_from_a_handler(error):
             raise
         return f"it cannot be probed ({type(error).__name__})"
 
 
+def is_one_row(arguments: Arguments) -> bool:
+    """By the first and the largest of the tensors that have rows, or by a list of images."""
+    first = next((value for value in (*arguments[0], *arguments[1].values()) if trees.tensors(value)), None)
+    if isinstance(first, list) and (len(first) > 1 or trees.tensors(first)[0].dim() == 3):
+        return len(trees.tensors(first)) == 1
+    shapes = [shape for shape in map(tensors.shape, trees.tensors(arguments)) if len(shape) > 1]
+    return bool(shapes) and shapes[0][0] == max(shapes, key=math.prod)[0] == 1
+
+
 def revoke(module: Module, arguments: Arguments, reason: str) -> str:
     """The real batch has shown what the probe's rows did not."""
-    put_bounded(_verdicts.setdefault(module, dict), _key(module, arguments), reason, _MAX_KEPT)
+    put_bounded(*_look_up(module, arguments), reason)
     return reason
 
 
@@ -57,7 +73,41 @@ def forget(model: Module) -> None:
             known.clear()
 
 
-def _key(module: Module, arguments: Arguments) -> object:
+def _still_holds(verdict: Verdict, count: int) -> bool:
+    rows = max(verdict.batch // count, verdict.smallest)
+    return rows >= verdict.borrowed_for and not verdict.path.globals_have_changed()
+
+
+def _borrow(
+    known: _Known, shapes: Signature, module: Module, arguments: Arguments, scope: Scope
+) -> Verdict | str | None:
+    """The verdict of another size. A refusal holds for all larger ones.
+
+    Code may branch on an amount of work, which can grow with the square of a row. So a verdict is lent only where the
+    whole batch and a micro-batch lie between the amounts that the probe has seen to run alike.
+    """
+    found = list(known.items())
+    if reason := next((each for old, each in found if isinstance(each, str) and sizes.is_within(old, shapes)), None):
+        return reason
+    for old, lender in reversed(found):
+        if isinstance(lender, str) or lender.borrowed_for or not lender.calls:
+            continue
+        batch = next((batch for batch, dims in candidates.candidates(arguments) if dims == lender.inputs), 0)
+        growth = sizes.growth(old, shapes)
+        row = growth * lender.batch / batch if batch else 0.0
+        if not row or growth * max(1.0, row) > lender.reach:
+            continue
+        rows = math.ceil(lender.smallest / min(1.0, row) ** 2)
+        verdict = replace(lender, batch=batch, borrowed_for=rows, is_untried=True)
+        if batch not in (lender.batch, *lender.batches) and any(other_paths(module, arguments, verdict, scope)):
+            return None
+        lender.batches.add(batch)
+        known[old] = known.pop(old, lender)  # the oldest make room
+        return verdict
+    return None
+
+
+def _look_up(module: Module, arguments: Arguments) -> tuple[_Known, Signature]:
     inputs, seen = trees.tensors(arguments), set[int]()
     lengths = {size for tensor in inputs for size in tensor.shape[:2] if size > 1 and not tensor.is_nested}
     plain = [_plain(value, 4, lengths, seen) for value in (*arguments[0], *arguments[1].items())]
@@ -68,7 +118,9 @@ def _key(module: Module, arguments: Arguments) -> object:
         plain += [layer.training, *(_plain(vars(layer)[name], 2, set(), seen) for name in names)]
     has_company = threads.are_others_running()  # which decides what can be restored
     hooks = [getattr(hook, "__code__", type(hook)) for layer in (None, *layers) for hook in torch_private.hooks(layer)]
-    return signature(inputs, current_modes(module.training)), tuple(plain), tuple(hooks), has_company
+    shapes, kinds = signature(inputs, current_modes(module.training)), _verdicts.setdefault(module, dict)
+    kind = sizes.kind(shapes), tuple(plain), tuple(hooks), has_company
+    return kinds.get(kind) or put_bounded(kinds, kind, {}, _MAX_KINDS), shapes
 
 
 def _plain(value: Any, depth: int, lengths: set[int], seen: set[int]) -> object:

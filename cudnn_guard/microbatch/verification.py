@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from cudnn_guard import torch_private
+from cudnn_guard.engine.best_effort import is_from_a_handler
+from cudnn_guard.engine.fault import recognise
 from cudnn_guard.microbatch import batch_dims
 from cudnn_guard.microbatch.across_rows import Check, only_chooses_a_kernel
 from cudnn_guard.microbatch.batch_dims import Unsplittable
@@ -43,7 +45,12 @@ class Verifier:
             if verdict.reads_values:
                 stack.enter_context(log.pushed())
                 stack.enter_context(PythonReads(log.see_tensor))
-            output = self._run_harmlessly(part, rows)
+            try:
+                output = self._run_harmlessly(part, rows)
+            except Exception as error:
+                if not verdict.is_untried or recognise(error) or is_from_a_handler(error):
+                    raise
+                raise NewPath from None  # the probe will show whether the whole batch fails too
         self._values.append(log.values)
         if log.values != self._values[0]:
             raise Unsplittable("its Python code reads values that differ from micro-batch to micro-batch")
@@ -57,7 +64,7 @@ class Verifier:
         if not (is_new or verdict.reads_values or verdict.check is Check.ALWAYS):
             with effects.paused():  # nothing can take it another way than the one before
                 return part()
-        if verdict.calls and effects.can_follow():
+        if verdict.calls and effects.can_follow() and not (verdict.is_untried and verdict.path.has_compiled_code):
             return effects.follow(verdict.path, part)
         output, path = run_checked(part, self._rollback.restored())
         if verdict.calls and not verdict.path.includes(path):
@@ -78,19 +85,25 @@ class Verifier:
             raise Unsplittable(f"it returns a {kind.__name__}, which cannot be joined")
 
     def conclude(self, whole: Any, count: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]) -> None:
-        """Compare with a second run in which every row has other neighbours: once, and then where there is doubt."""
+        """Compare with a second run in which every row has other neighbours: once, and then where there is doubt.
+
+        At a size that has not been probed, one such micro-batch does.
+        """
         verdict = self._verdict
         in_doubt = not verdict.caveats and verdict.check is Check.ALWAYS
         if count == verdict.batch and in_doubt:
             raise Unsplittable("it may decide by the whole batch, and single rows cannot be compared with others")
-        if count < verdict.batch and (in_doubt or not (verdict.calls or verdict.caveats)):
-            self._compare(whole, min(count + 1, verdict.most(1)), prepare)
-        verdict.calls += 1
+        in_full, others = in_doubt or not verdict.calls, min(count + 1, verdict.most(1))
+        if count < verdict.batch and not verdict.caveats and (in_full or verdict.is_untried):
+            self._compare(whole, others, others if in_full else 1, prepare)
+        verdict.calls, verdict.is_untried = verdict.calls + 1, False
 
-    def _compare(self, whole: Any, count: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]) -> None:
+    def _compare(
+        self, whole: Any, count: int, runs: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]
+    ) -> None:
         verdict = self._verdict
         with self._rollback.revisiting():
-            for rows in (list(range(first, verdict.batch, count)) for first in range(count)):
+            for rows in (list(range(first, verdict.batch, count)) for first in range(runs)):
                 expected = batch_dims.select(whole, verdict.outputs, rows, verdict.batch)
                 found = self.run(prepare(rows), len(rows))
                 if not batch_dims.agree(expected, found, tensors.rounding(trees.tensors(expected))):

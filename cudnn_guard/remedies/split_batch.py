@@ -9,17 +9,17 @@ from functools import partial
 from typing import Any
 
 from cudnn_guard import torch_private
+from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache
-from cudnn_guard.engine.fault import Fault
+from cudnn_guard.engine.fault import Fault, requested_bytes
 from cudnn_guard.engine.plan import Call, Plan
 from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.operation import OpTarget
 from cudnn_guard.levels.step import StepTarget
-from cudnn_guard.microbatch import accumulation, candidates, counts
+from cudnn_guard.microbatch import accumulation, candidates, counts, verdicts
 from cudnn_guard.microbatch.accumulation import Accumulated
-from cudnn_guard.microbatch.batch_dims import spans
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
@@ -30,6 +30,7 @@ from cudnn_guard.state.model_call import rnn_dropout_caveats
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
 _CHUNKS_COST = 1.6  # for memory: they free a workspace only, so they come after what frees activations
 _PAIRWISE_COST = 0.8  # chunks free nearly all that such an operation takes, so they come before any other plan
+_MOST_LACK = 8.0  # beyond it, other tensors are more likely to have filled the GPU than the batch
 _LAST_RESORT = 20.0  # for an error that may have nothing to do with size
 
 
@@ -84,7 +85,9 @@ def plans(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
         if fault.deferred:
             action, caveats = f"{target.rerun_action}.", rnn_dropout_caveats(target.models())
             yield FindChunks(cost=_CHUNKS_COST + 0.01, finds_op=True, action=action, caveats=caveats)
-        if target.models():
+        if isinstance(target, ModelTarget) and verdicts.is_one_row(target.call.arguments):
+            _give_up(fault, target, f"the model runs whole, since {verdicts.ONE_ROW}")
+        elif target.models():
             yield from _micro_batches(fault, target)
 
 
@@ -96,27 +99,32 @@ def _after_overflow(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
     elif isinstance(target, ModelTarget) and not fault.training and _may_split(target):
         known = next((plan for plan in cache.in_force(target) if isinstance(plan, MicroBatched)), None)
         count = known.count if known else 1
-        if count < ((known and known.most) or _batch_of(target) // fault.settings.min_batch):
-            yield MicroBatched(counts.more_than(count), Tier.WHOLE, True, cost=Tier.WHOLE.cost(training=False))
+        batch, _ = next(candidates.candidates(target.call.arguments), (1, None))
+        if count < ((known and known.most) or batch // fault.settings.min_batch):
+            yield MicroBatched(
+                _next_count(count, fault, target), Tier.WHOLE, True, cost=Tier.WHOLE.cost(training=False)
+            )
 
 
 def _may_split(target: ModelTarget) -> bool:
-    """Not a model that returns its loss, nor a step of `generate` that adds to a cache."""
+    """Not one row, nor a model that returns its loss, nor a step of `generate` that adds to a cache."""
     call = target.call
     has_a_cache = "past_key_values" in call.arguments[1] and call.count_inputs(ndim=4) > 1
-    return not (call.index.sharded or has_declined(target) or has_a_cache or _is_likely_futile(Tier.WHOLE, target))
+    is_futile = has_a_cache or verdicts.is_one_row(call.arguments) or _is_likely_futile(Tier.WHOLE, target)
+    return not (call.index.sharded or has_declined(target) or is_futile)
 
 
-def _batch_of(target: ModelTarget) -> int:
-    """The likeliest size of the batch."""
-    batch, dims = next(candidates.candidates(target.call.arguments), (1, None))
-    first = next(iter(target.call.inputs()), None)
-    is_single = (
-        first is not None
-        and first.shape[:1] == (1,)
-        and not any(span.row for span in spans(target.call.arguments, dims))
-    )
-    return 1 if is_single else batch
+def _next_count(count: int, fault: Fault, target: Target) -> int:
+    """Past those that are known to be too few, each of which would cost a failed call, or one in host memory."""
+    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
+    if room is None or room <= 0:
+        return counts.more_than(count)
+    if fault.overflowed:
+        lack = min(_MOST_LACK, 1 + min(fault.missing, fallback.on_host()) / room)
+    else:
+        limit = fault.settings.host_limit
+        lack = requested_bytes(fault.latest_text) / (room + (0 if limit == 0 else max(0, fallback.room(limit))))
+    return counts.more_than(int(count * max(1.0, lack)))
 
 
 def _chunks(fault: Fault, target: OpTarget) -> Iterator[Chunked]:
@@ -147,16 +155,20 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
                 (known.count if known and known.tier is tier else 1) if wanted or (known and known.tier is tier) else 0
             )
         else:
-            count = last.count if last.is_worth_shrinking(fault) else 0
+            count = last.too_few(fault) if last.is_worth_shrinking(fault) else 0
         if count:
             cost = _LAST_RESORT if fault.kind is FaultKind.CUDNN else tier.cost(bool(fault.training))
             cost = _LAST_RESORT if _is_likely_futile(tier, target) else cost
-            yield MicroBatched(counts.more_than(count), tier, cost=cost, may_be_inexact=tier is Tier.INEXACT)
+            yield MicroBatched(_next_count(count, fault, target), tier, cost=cost, may_be_inexact=tier is Tier.INEXACT)
         elif last is not None and not last.refused:
-            fault.refuse(last.why_in_vain(fault.settings.min_batch))
-            if fault.kind is FaultKind.MEMORY and not fault.notes:
-                fault.note(device_memory.describe_holders(target.models()))
-                fault.notes += [ADVICE] if fault.training and fault.audience.form == "decorator" else []
+            _give_up(fault, target, last.why_in_vain(fault.settings.min_batch))
+
+
+def _give_up(fault: Fault, target: Target, reason: str) -> None:
+    fault.refuse(reason)
+    if fault.kind is FaultKind.MEMORY and not fault.notes:
+        fault.note(device_memory.describe_holders(target.models()))
+        fault.notes += [ADVICE] if fault.training and fault.audience.form == "decorator" else []
 
 
 def _is_likely_futile(tier: Tier, target: Target) -> bool:
