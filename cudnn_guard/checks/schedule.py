@@ -122,6 +122,11 @@ def begin(call: ModelCall, compares: bool) -> bool:
     return True
 
 
+def conditions(call: ModelCall) -> Hashable:
+    """All but its modes and inputs that makes a pass a new one. Between a few calls of `begin`, only this is asked."""
+    return _era(), _flags(), _first_weight(call)
+
+
 def visit_of(call: ModelCall | None) -> Visit | None:
     return None if call is None else _visits.get(call) or unscheduled(call.module)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -48,7 +49,12 @@ class Settings:
     def allows(self, remedy: str) -> bool:
         return self.remedies is None or remedy in self.remedies
 
-    @property
+    @cached_property
+    def sees_every_call(self) -> bool:
+        """Whether an option has work to do at each call of a model."""
+        return self.check_finite or self.check_indices or bool(self.rescuers)
+
+    @cached_property
     def host_limit(self) -> int | None:
         return self.host_memory if self.allows("host_memory") else 0
 

@@ -18,10 +18,9 @@ from cudnn_guard import torch_private
 from cudnn_guard.engine.settings import MicroBatch
 from cudnn_guard.guard import cudnn_guard
 from cudnn_guard.integrations.options import TrainerOptions
-from cudnn_guard.microbatch.replica import is_defining
 from cudnn_guard.reporting.incident import Incident
 from cudnn_guard.state.errors import NotApplicable
-from cudnn_guard.state.module_index import unwrapped
+from cudnn_guard.state.module_index import is_defining, unwrapped
 
 __all__ = ["GuardedTrainer"]
 

@@ -157,7 +157,7 @@ class GuardedBackward:
         backward = self._backward
         if len(self._calls) > _MAX_EXAMINED_CALLS or not backward.is_plain or call.has_lost_an_input():
             return False
-        if call.rollback is None or not call.rollback.is_alone or rnn_dropout_caveats([call.module]):
+        if call.rollback is None or call.rollback.other_thread() or rnn_dropout_caveats([call.module]):
             return False
         try:
             call.take_back()

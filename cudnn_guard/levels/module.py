@@ -24,7 +24,7 @@ from cudnn_guard.state import device_memory, graphs, tensors, trees
 from cudnn_guard.state.effects.check import SideEffectCheck
 from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NotApplicable
-from cudnn_guard.state.model_call import ModelCall
+from cudnn_guard.state.model_call import ModelCall, Signature
 
 _LOSS_COPIES = 2  # of the output, as a guess at what a loss needs
 
@@ -35,7 +35,11 @@ class ModelTarget(Target):
     rerun_action = "Ran the model's forward again"
 
     def __init__(self, call: ModelCall, scope: Scope) -> None:
-        self.call, self.scope, self.owner, self.shape = call, scope, call.module, call.signature
+        self.call, self.scope, self.owner = call, scope, call.module
+
+    @property
+    def shape(self) -> Signature:  # type: ignore[override]
+        return self.call.signature
 
     def run(self) -> Any:
         try:
@@ -52,7 +56,8 @@ class ModelTarget(Target):
 
     def forward(self) -> Any:
         call = self.call
-        return run_in_model(call.run, call.arguments, None, self.guards_ops or call.watches_ops, call)
+        intercepts = call.guards_ops or call.watches_ops or call.has_op_plans or self.scope.guards_all_ops
+        return run_in_model(call.run, call.arguments, None, intercepts, call)
 
     def forward_with(self, plans: Sequence[Plan[Any]]) -> Any:
         with applied(plans, self, self.forward) as call:

@@ -26,8 +26,8 @@ from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.effects.check import SideEffectCheck
 from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NotApplicable, Rehearsed, SideEffect
+from cudnn_guard.state.history import QUIET_CALLS, is_due
 from cudnn_guard.state.model_call import ModelCall, Signature, current_modes, signature
-from cudnn_guard.state.module_index import is_due
 from cudnn_guard.state.step_record import StepRecord
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.user_state import Stateful
@@ -46,6 +46,7 @@ class StepHistory:
     split_options: SplitOptions | None
     is_async: bool
     calls: int = 0
+    draws: bool = False  # it trains, or draws from a global generator
     python_random: bool = False  # it draws from Python's or NumPy's global generator
     goes_on: bool = True  # it runs a model or a backward pass after its first backward pass
     unsplittable: dict[Signature, bool] = field(default_factory=dict)  # the calls whose micro-batches went wrong
@@ -62,16 +63,19 @@ class StepTarget(Target):
     _failures: tuple[FailurePoint, ...] = ()  # how far its failed calls have come
     _progress = 0  # starts and ends of model calls and backward passes
     _checks_gradients = False
+    _model_calls: list[tuple[Module, Signature]]  # of a second call
 
     def __init__(self, scope: Scope, function: Callable[..., Any], arguments: Arguments, history: StepHistory) -> None:
         self.scope, self.owner, self.history = scope, scope.site, history
         self.function, self.arguments = function, arguments
         history.calls += 1
-        python_random = history.python_random or is_due(history.calls)
-        self.record = StepRecord(arguments, history.state, history.goes_on, python_random)
+        self.record = StepRecord(arguments, history.state, history.goes_on)
+        self._is_examined = is_due(history.calls)
+        if history.draws or self._is_examined or history.calls < QUIET_CALLS:
+            self.record.save_generators(history.python_random or self._is_examined)
         self.observer: StepObserver = self.record  # a plan may put its own in its place
-        self._outer, self._model_calls = scope.steps, list[tuple[Module, Signature]]()
-        if any(outer.is_repeating for outer in self._outer):
+        self._outer = scope.steps
+        if self._outer and any(outer.is_repeating for outer in self._outer):
             self.record.block("an outer guarded function is being called again")
         scope.steps = (*self._outer, self)
 
@@ -104,8 +108,9 @@ class StepTarget(Target):
             self._check_finite(trees.tensors(result), None)
         if options is not None and options.accumulate and record.has_updated():  # hand-written SGD fires no hook
             raise RuntimeError(UPDATE_INSIDE)
-        if not self.history.python_random:
-            self.history.python_random = record.random.python_has_moved()
+        if self._is_examined and record.random is not None:
+            self.history.python_random |= record.random.python_has_moved()
+            self.history.draws |= self.history.python_random or not record.random.is_current()
         self.history.goes_on = record.went_on
         return result
 
@@ -198,6 +203,7 @@ class StepTarget(Target):
         self._advance(by_model=True)
 
     def before_backward(self, backward: BackwardPass) -> None:
+        self.history.draws = True
         self._advance()
         # A GradScaler skips the update, and overflows as a matter of course.
         self._checks_gradients = self.scope.settings.check_finite and not backward.has_scaled_loss()

@@ -87,6 +87,16 @@ def run_model(target: ModelTarget) -> Any:
     return output
 
 
+def is_idle() -> bool:
+    """Whether a settled call may go without `before_model` and `run_model`."""
+    return not (fallback.pinned() or overflow.pending or forward_pass.passes or fragmentation.holders)
+
+
+def after_settled_model(target: ModelTarget) -> None:
+    if fallback.pinned() or overflow.pending:
+        unseen(_DOING, _after_model, target, False)
+
+
 @contextlib.contextmanager
 def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
     passes = forward_pass.of_thread(threading.get_ident()) if forward_pass.passes else []

@@ -22,7 +22,7 @@ from cudnn_guard.microbatch import loss_terms, step_batches
 from cudnn_guard.microbatch.loss_terms import Term
 from cudnn_guard.microbatch.probe import BATCH_NORM, CHANCE
 from cudnn_guard.microbatch.running_stats import RunningStats
-from cudnn_guard.state import ranks, tensors, threads
+from cudnn_guard.state import ranks, tensors
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.checksums import Checksum
 from cudnn_guard.state.effects import check as effects
@@ -33,7 +33,8 @@ from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.module_index import index_of, training_norms
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
+from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.threads import OtherThreads
 from cudnn_guard.state.weak import put_bounded
 
 _EDITS = "with `accumulate=`, it must leave the gradients alone after backward: clip and clear them outside"
@@ -119,6 +120,10 @@ def may_be_inexact(models: Iterable[Module]) -> bool:
     return any(map(training_norms, layers)) or any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
+def _shapes(layout: tuple[Any, ...]) -> list[object]:
+    return [shape for shape, *_ in layout]
+
+
 class _Accumulation:
     """One run through all micro-batches. If one fails, everything is taken back."""
 
@@ -128,10 +133,10 @@ class _Accumulation:
         step.observer = self
         self._options = step.history.split_options or SplitOptions()
         self._parts = split(step, plan.count)
-        self._whole_signature = step.record.first_signature  # of the first model call, when it failed
+        self._whole_shapes = _shapes(step.record.first_layout)  # of the first model call, when it failed
         self._check: SideEffectCheck | None = None
         self._path = Path()
-        self._is_alone = not threads.are_others_running()
+        self._threads = OtherThreads()
         self._first_terms: list[list[Term]] = []  # of each backward pass of the first micro-batch
         self._passes = 0  # in this micro-batch
         self._weights: list[float] = []  # that the micro-batches have in the whole batch's loss
@@ -147,7 +152,7 @@ class _Accumulation:
         random, given = RandomState.capture(python=False), [float(weight) for _, _, weight in self._parts]
         try:
             results = [self._run_part(part) for part in self._parts]
-            if self._is_alone and not random.is_current():
+            if not random.is_current() and not self._threads.obstacle():
                 self._flag(CHANCE)
             for start in () if self._follows else self._starts.values():
                 if any(start.snapshot.changes()) or start.snapshot.tensors_have_changed(statistics_too=False):
@@ -172,13 +177,13 @@ class _Accumulation:
         return result
 
     def see_model(self, call: ModelCall) -> None:
-        if not self._starts and call.signature == self._whole_signature:
+        if not self._starts and self._whole_shapes and _shapes(call.layout) == self._whole_shapes:
             raise NotApplicable("splitting its arguments does not make the model's batch any smaller")
         if call.rollback is None:
             raise NotApplicable(call.retry_blocker)
         is_new = id(call.module) not in self._starts
         if is_new:
-            self._starts[id(call.module)] = call.rollback if self._follows else Rollback(index_of(call.module, True))
+            self._starts[id(call.module)] = call.rollback if self._follows else Rollback.of(index_of(call.module, True))
         if self._check is not None:
             self._check.allow(self._starts[id(call.module)].restored(random=False))
         if not is_new:
@@ -239,7 +244,8 @@ class _Accumulation:
         if self._follows and self._plan.path is not None:
             return effects.follow(self._plan.path, call)
         weights = (p for start in self._starts.values() for p in start.snapshot.index.parameters())
-        restored = Restored({id(torch.default_generator)}) if self._is_alone else Restored(why_not=OTHER_THREADS)
+        other = self._threads.obstacle()
+        restored = Restored(why_not=other) if other else Restored({id(torch.default_generator)})
         restored.gradients = tensors.storages(weight.grad for weight in weights if weight.grad is not None)
         self._check = check = SideEffectCheck(restored, splits_batch=True)
         try:
@@ -290,5 +296,5 @@ class _Accumulation:
             leaf.grad = self._earlier.get(key)
         for start in reversed(self._starts.values()):
             start.restore(random=False)
-        if self._is_alone:
+        if not self._threads.obstacle():
             random.restore()

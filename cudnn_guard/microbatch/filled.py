@@ -21,7 +21,7 @@ class FillWatch:
 
     def __init__(self, arguments: Arguments) -> None:
         self._given = given = _by_key(arguments)
-        self._states = {key: ArgumentState(((value,), {}), trees.tensors(value)) for key, value in given.items()}
+        self._states = {key: ArgumentState(((value,), {})) for key, value in given.items()}
         self._empty = {key for key in given if not any(t.dim() and t.numel() for t in trees.tensors(given[key]))}
 
     def containers(self) -> set[int]:

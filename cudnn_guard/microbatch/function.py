@@ -37,7 +37,7 @@ from cudnn_guard.state.checksums import Sample
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import index_of
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
+from cudnn_guard.state.rollback import Rollback
 from cudnn_guard.state.trees import Arguments
 
 Gradients = Sequence[Tensor | None]
@@ -65,13 +65,13 @@ class MicroBatchCall:
         self.module, self._run, self.verdict, self.owner = module, run, verdict, owner
         self.parts = batch_dims.divide(verdict.batch, count)
         self._saved_scope, self._guards_ops = SavedScope(scope), torch_private.ops_are_intercepted()
-        self.rollback = Rollback(index_of(module, fresh=True))
-        self._randoms = {0: self.rollback.random}  # by a micro-batch's first row
+        self.rollback = Rollback.of(index_of(module, fresh=True))
+        self._randoms = {0: RandomState.capture()}  # by a micro-batch's first row
         self._stats: headroom.AllocatorStats | None = None  # at the end of forward
         self._may_keep = scope.retrying is None and not scope.dry_run and scope.settings.allows("release_memory")
         self._samples: dict[range, Sample] = {}
         self._numbers: list[float] | None = None  # that the first micro-batch has computed with
-        self.is_repeatable, self._was_alone = True, self.rollback.is_alone
+        self.is_repeatable, self._was_alone = True, not self.rollback.other_thread()
 
     def forward(self, arguments: Arguments, first_use: bool) -> Any:
         """At the `first_use`, one micro-batch also runs backward, so that a size that will not fit fails here."""
@@ -150,11 +150,10 @@ class MicroBatchCall:
         return part, trees.tensors(part)
 
     def _rewind(self, first_row: int) -> None:
-        self.rollback.restore(random=False)
-        if not self.rollback.is_alone:  # then it changes nothing, unless that thread has started after the check
+        if other := self.rollback.restore(random=False):  # then it changes nothing, unless that thread is a new one
             if self._was_alone and (any(self.rollback.snapshot.changes()) or self.verdict.draws):
                 self.is_repeatable = False
-                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {OTHER_THREADS}.")
+                raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {other}.")
             return
         if first_row not in self._randoms:
             # Python's and NumPy's numbers are drawn once for a batch, or the probe would have failed.

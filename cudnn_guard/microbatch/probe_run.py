@@ -50,7 +50,7 @@ class ProbeRunner:
 
     def __init__(self, module: Module, meta: bool = False) -> None:
         self.replica, self.is_compiled = Replica(module, meta), any(map(torch_private.is_compiled, module.modules()))
-        self._rollback = Rollback(ModuleIndex(list(self.replica.module.modules())))
+        self._rollback = Rollback.of(ModuleIndex(list(self.replica.module.modules())))
 
     def run(self, arguments: Arguments, sites: frozenset[Site] = frozenset(), poisoned: bool = False) -> ProbeResult:
         try:
@@ -78,7 +78,8 @@ class ProbeRunner:
 
     def has_drawn(self) -> bool:
         """From Python's or NumPy's generator."""
-        return self._rollback.is_alone and self._rollback.random.python_has_moved()
+        random = self._rollback.random
+        return random is not None and not self._rollback.other_thread() and random.python_has_moved()
 
     def _observe(self, arguments: Arguments, across: AcrossRows, poisoned: bool) -> ProbeResult:
         with torch.inference_mode(False):  # so that the copies count changes in place

@@ -16,14 +16,12 @@ from torch.nn import Module, Parameter
 from cudnn_guard import torch_private
 from cudnn_guard.engine.scope import run_in_model
 from cudnn_guard.state import tensors, trees
-from cudnn_guard.state.module_index import home_of, is_ours
+from cudnn_guard.state.module_index import is_ours
 from cudnn_guard.state.trees import Arguments
 
 _OPEN_GATE = 0.125
 _MAX_CLONED_BYTES = 2**20
 _DEPTH = 4
-# These hooks are part of how the model is defined, as weight norm's is.
-_DEFINING_HOOKS = ("torch.nn.utils.", "torch.ao.", "transformers.utils.", "accelerate.", "cudnn_guard.")
 
 
 class Replica:
@@ -88,10 +86,6 @@ class Replica:
             return tensor
         self.own_tensors.append(tensor.clone())
         return self.own_tensors[-1]
-
-
-def is_defining(hook: Any) -> bool:
-    return home_of(hook).startswith(_DEFINING_HOOKS)
 
 
 def _open_gates(module: Module) -> dict[int, Any]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections import OrderedDict, deque
 from typing import Any
 
 from torch import Tensor
 
 from cudnn_guard.state import trees
+from cudnn_guard.state.tensors import WeakTensor
 
 ABSENT: Any = object()
 GONE: Any = object()  # in the place of a tensor that the program has dropped
@@ -27,9 +27,9 @@ class SavedContainer:
         self.holder, self.saved = holder, saved
 
     @classmethod
-    def of(cls, holder: Any, weakly: bool = True, appends: bool = False) -> SavedContainer:
+    def of(cls, holder: Any, weakly: bool = True) -> SavedContainer:
         items = read(holder)
-        return cls(holder, {key: held(value, appends) for key, value in items.items()} if weakly else items)
+        return cls(holder, {key: held(value) for key, value in items.items()} if weakly else items)
 
     def then(self) -> dict[Any, Any]:
         """What it held, with `GONE` for what is no more."""
@@ -67,21 +67,12 @@ def read(holder: Any) -> dict[Any, Any]:
     return dict(dict.items(holder)) if isinstance(holder, dict) else dict(enumerate(holder))
 
 
-def held(value: Any, appends: bool = False) -> Any:
+def held(value: Any) -> Any:
     """The value, or a weak reference where holding it would raise the program's peak."""
     if isinstance(value, Tensor):
         is_small = value.grad_fn is None and value.numel() * value.itemsize <= _MAX_HELD_BYTES
-        return value if is_small and not (appends and value.numel()) else _WeakTensor(value, appends)
+        return value if is_small else WeakTensor(value)
     return _WeakTuple(value) if isinstance(value, tuple) and trees.tensors(value) else value
-
-
-class _WeakTensor:
-    """A weak reference to a tensor. With `appends`, the tensor is known to be the start of what replaces it."""
-
-    __slots__ = ("ref", "shape")
-
-    def __init__(self, tensor: Tensor, appends: bool) -> None:
-        self.ref, self.shape = weakref.ref(tensor), tensor.shape if appends else None
 
 
 class _WeakTuple:
@@ -100,13 +91,9 @@ def _resolved(saved: Any, now: Any) -> Any:
         if any(item is GONE for item in items):
             return GONE
         return now if all(map(operator.is_, items, others)) else tuple.__new__(saved.kind, items)
-    if not isinstance(saved, _WeakTensor):
+    if type(saved) is not WeakTensor:
         return saved
-    if (tensor := saved.ref()) is not None:
-        return tensor
-    if saved.shape is None or not isinstance(now, Tensor) or now.requires_grad:
-        return GONE
-    return now if now.shape == saved.shape else now[tuple(map(slice, saved.shape))]
+    return GONE if (tensor := saved()) is None else tensor
 
 
 def _flat(items: dict[Any, Any]) -> tuple[Any, ...]:

@@ -3,31 +3,32 @@
 from __future__ import annotations
 
 import threading
-import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
+from cudnn_guard import torch_private
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.arguments import ArgumentState
 from cudnn_guard.state.checksums import Sample
 from cudnn_guard.state.effects.check import SideEffectCheck
 from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NotApplicable, Rehearsed, SideEffect
-from cudnn_guard.state.module_index import index_of, is_due
+from cudnn_guard.state.history import Fingerprint, is_due
+from cudnn_guard.state.module_index import ModuleIndex, alive, index_of
+from cudnn_guard.state.rng import RandomState
 from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.snapshot import SettledSnapshot, Snapshot, fingerprint
+from cudnn_guard.state.tensors import WeakTensor
 from cudnn_guard.state.trees import Arguments
 
 Signature = tuple[object, ...]
 
 _MAX_ITEM_BYTES = 8
-
-
-class _WeakInput(weakref.ref[Tensor]):
-    """An input between forward and backward."""
 
 
 def current_modes(training: bool) -> tuple[bool, ...]:
@@ -50,38 +51,70 @@ class ModelCall:
     calls_ops_itself = False  # whether the program's own code has called one, and not a layer of torch's
     has_op_plans = False  # whether one of them has a remembered plan
     alone = True  # whether it issued no collective; known once it has returned
-    rollback: Rollback | None = None
+    is_examined = False  # whether the guard takes the time to learn from this call
+    collectives: int | None = 0  # that this rank had issued ahead of it
     failures: tuple[FailurePoint, ...] = ()  # how far its failed runs have come
     sample: Sample | None = None  # of its output
+    _before: Fingerprint | None = None
 
-    def __init__(
-        self, module: Module, run: Callable[..., Any], eager: Callable[..., Any], arguments: Arguments
-    ) -> None:
-        self.module, self.run, self.eager, self.arguments = module, run, eager, arguments
-        self.index = index = index_of(module)
-        self._leaves: Sequence[Any] | None = trees.argument_leaves(*arguments)
-        inputs = self.inputs()
+    def __init__(self, module: Module, run: Callable[..., Any], arguments: Arguments, index: ModuleIndex) -> None:
+        self.module, self.run, self.arguments, self.index = module, run, arguments, index
         self.modes = current_modes(module.training)
-        self.records_graph = self.modes[1]
-        self.signature = signature(inputs, self.modes)
-        self.size = sum(map(Tensor.numel, inputs))
-        self.collectives = ranks.count_collectives()
-        known, thread = index.known, threading.get_ident()
-        if known.thread != thread:
-            known.is_shared, known.thread = known.thread is not None, thread
-        self.is_examined = is_due(index.uses)  # whether the guard takes the time to learn from this call
+        self.records_graph, self.state = self.modes[1], ArgumentState(arguments)
+        self.layout, self.size = self.state.layout, self.state.size
+
+    @cached_property
+    def rollback(self) -> Rollback | None:
+        """A settled call's is made only when it is needed. `prepare` sets that of any other."""
+        return Rollback(SettledSnapshot(self.index, *self._settled_at), self.state, None)
+
+    @cached_property
+    def signature(self) -> Signature:
+        return (self.modes, *[(tuple(shape), dtype) for shape, dtype, *_ in self.layout])
+
+    @cached_property
+    def eager(self) -> Callable[..., Any]:
+        """`run`, past torch.compile."""
+        return partial(torch_private.call_eagerly, self.module)
+
+    def settle(self) -> None:
+        """Begin it as a settled call."""
+        history = self.index.history
+        history.calls += 1
+        self._settled_at = history.fingerprint or {}, torch_private.next_hook_id()
+        if self.state.plain:  # whether they can be restored depends on the threads that run now
+            self.rollback  # noqa: B018
+
+    def prepare(self) -> None:
+        """Begin it as any other call: save what a second run would start from."""
+        history, thread = self.index.history, threading.get_ident()
+        history.calls += 1
+        self.is_examined, self.collectives, self.rollback = is_due(history.calls), ranks.count_collectives(), None
+        if self.is_examined and history.calls > 1:
+            self.index = index_of(self.module, fresh=True)
+        if history.thread != thread:
+            history.is_shared, history.thread = history.thread is not None, thread
+        if self.index.lazy:
+            self.retry_blocker = "this call has given a lazy module its weights"
+            return
         try:
-            if index.lazy:
-                self.retry_blocker = "this call has given a lazy module its weights"
-            else:
-                python = known.python_random or self.is_examined
-                self.rollback = Rollback(index, ArgumentState(arguments, inputs), python, keeps_all=False)
+            looks = not self.records_graph and history.wants_a_look()
+            random = RandomState.capture(history.python_random or self.is_examined or looks)
+            self.rollback = Rollback(Snapshot(self.index), self.state, random)
+            if self.records_graph:
+                self.rollback.note_modes()
+            self._before = fingerprint(self.index) if looks else None
         except Exception as problem:  # such as no memory at all
             self.retry_blocker = f"the model's state could not be copied before the call ({type(problem).__name__})"
 
-    def start(self) -> None:
-        """Drop the cached argument leaves, because forward may change the arguments."""
-        self._leaves = None
+    def learn(self) -> None:
+        """Tell the model's history what this call has changed."""
+        index, random = self.index, self.rollback.random if self.rollback else None
+        if random is not None and (self.is_examined or self._before is not None):
+            index.history.python_random |= random.python_has_moved()
+        if random is not None and self._before is not None:
+            has_effects = not random.is_current() or ranks.has_peers() or any(n.training for n in alive(index.norms))
+            index.history.note_look(self._before, fingerprint(index), has_effects)
 
     def let_go(self) -> None:
         """Until backward fails, hold large inputs weakly. The program may drop them, as it does one that is cast."""
@@ -90,23 +123,19 @@ class ModelCall:
 
     def has_lost_an_input(self) -> bool:
         given = (*self.arguments[0], *self.arguments[1].values())
-        return any(type(value) is _WeakInput and value() is None for value in given)
+        return any(type(value) is WeakTensor and value() is None for value in given)
 
     def take_back(self) -> None:
         if self.has_lost_an_input():
             self.retry_blocker = self.retry_blocker or "the program has dropped the model's input"
-        self.arguments = _map_arguments(lambda value: value() if type(value) is _WeakInput else value, self.arguments)
-
-    def leaves(self) -> Sequence[Any]:
-        return trees.argument_leaves(*self.arguments) if self._leaves is None else self._leaves
+        self.arguments = _map_arguments(lambda value: value() if type(value) is WeakTensor else value, self.arguments)
 
     def inputs(self) -> list[Tensor]:
-        return [leaf for leaf in self.leaves() if isinstance(leaf, Tensor)]
+        return trees.argument_tensors(*self.arguments)
 
     def count_inputs(self, ndim: int) -> int:
         """As they were ahead of the call."""
-        entries: Any = self.signature[1:]
-        return sum(len(shape) == ndim for shape, _ in entries)
+        return sum(len(shape) == ndim for shape, *_ in self.layout)
 
     def note_collectives(self) -> None:
         """The forward pass has ended, in one way or the other."""
@@ -161,7 +190,7 @@ def rnn_dropout_caveats(models: Iterable[Module]) -> list[str]:
 
 def _weakly(value: Any) -> Any:
     is_large = isinstance(value, Tensor) and tensors.size_in_bytes(value) > tensors.NEGLIGIBLE_BYTES
-    return _WeakInput(value) if is_large and not (value.requires_grad and value.is_leaf) else value
+    return WeakTensor(value) if is_large and not (value.requires_grad and value.is_leaf) else value
 
 
 def _map_arguments(function: Callable[[Any], Any], arguments: Arguments) -> Arguments:

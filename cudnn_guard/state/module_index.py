@@ -6,7 +6,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,28 +16,23 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from cudnn_guard import torch_private
 from cudnn_guard.state import trees
+from cudnn_guard.state.effects import forecast
+from cudnn_guard.state.history import ModelHistory
+from cudnn_guard.state.history import is_due as is_due
 from cudnn_guard.state.weak import WeakIdDict
 
 _DEREFERENCE = weakref.ref.__call__
-_REFRESH_EVERY = 256
+# These hooks are part of how the model is defined, as weight norm's is.
+_DEFINING_HOOKS = ("torch.nn.utils.", "torch.ao.", "transformers.utils.", "accelerate.", "cudnn_guard.")
 _MAY_HOLD_STATE = (list, dict, deque, set, tuple, Tensor, type(None))
 _SAME_IN_BOTH_MODES = frozenset((nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear, nn.LayerNorm, nn.ReLU, nn.Sequential))
-
-
-@dataclass
-class KnownState:
-    """What a model's calls have shown."""
-
-    python_random: bool = False  # whether it draws from Python's or NumPy's global generator
-    thread: int | None = None  # that called it last
-    is_shared: bool = False  # whether several threads have called it
 
 
 class ModuleIndex:
     """A model's modules, by what a snapshot needs of them. The references are weak, so that a dropped model goes."""
 
-    def __init__(self, modules: list[Module], known: KnownState | None = None) -> None:
-        self.known = known or KnownState()
+    def __init__(self, modules: list[Module], history: ModelHistory | None = None) -> None:
+        self.history = history or ModelHistory()
         self.modules = _refs(modules)
         self.modal = _refs(m for m in modules if type(m) not in _SAME_IN_BOTH_MODES)
         self.weighted = _refs(m for m in modules if torch_private.own_parameters(m))
@@ -54,15 +48,17 @@ class ModuleIndex:
         self.sharded = any(map(_is_sharded, modules))
         self.compiled = any(isinstance(m, torch_private.ScriptModule) or torch_private.is_compiled(m) for m in modules)
         self.lazy = any(isinstance(m, LazyModuleMixin) and m.has_uninitialized_params() for m in modules)
-        self.uses = 0
         self._hooked: list[weakref.ref[Module]] = []
-        self._hook_count, self.has_users_hooks = -1, False  # as of the latest snapshot
+        self._hook_count, self._hook_ids = -1, list[int]()
+        self.has_users_hooks = False  # that may have a side effect, as of the latest `hooked_modules`
 
     def hooked_modules(self, fresh: bool = False) -> list[weakref.ref[Module]]:
         if (count := torch_private.users_hook_count()) != self._hook_count or fresh:
             hooked = list(filter(torch_private.has_hooks, alive(self.modules)))
-            self._hooked, self._hook_count = _refs(hooked), count
-            self.has_users_hooks = not all(is_ours(hook) for m in (None, *hooked) for hook in torch_private.hooks(m))
+            hooks = [hook for module in (None, *hooked) for hook in torch_private.hooks(module)]
+            if (ids := [id(getattr(hook, "__code__", hook)) for hook in hooks]) != self._hook_ids:
+                self.has_users_hooks = not all(is_defining(hook) or forecast.is_pure_hook(hook) for hook in hooks)
+            self._hooked, self._hook_count, self._hook_ids = _refs(hooked), count, ids
         return self._hooked
 
     def forget_hooks(self) -> None:
@@ -71,31 +67,22 @@ class ModuleIndex:
 
     def parameters(self) -> list[Tensor]:
         """Those that learn."""
-        tables = map(torch_private.own_parameters, alive(self.weighted))
-        return [p for table in tables for p in table.values() if p is not None and p.requires_grad and p.is_leaf]
+        return [weight for weight in self.weights() if weight.requires_grad and weight.is_leaf]
 
     def weights(self) -> list[Tensor]:
-        return [
-            p for owner in alive(self.weighted) for p in torch_private.own_parameters(owner).values() if p is not None
-        ]
+        tables = map(torch_private.own_parameters, alive(self.weighted))
+        return [weight for table in tables for weight in table.values() if weight is not None]
 
 
-_indexes: WeakIdDict[ModuleIndex] = WeakIdDict()
+indexes: WeakIdDict[ModuleIndex] = WeakIdDict()
 
 
 def index_of(model: Module, fresh: bool = False) -> ModuleIndex:
-    """A model seldom changes, and a second run may not change what a stale index has missed."""
-    index = _indexes.get(model)
-    uses = 1 if index is None else index.uses + 1
-    if index is None or fresh or is_due(uses):
-        index = _indexes.put(model, ModuleIndex(list(model.modules()), index.known if index else None))
-    index.uses = uses
+    """The model's index. A model seldom changes, and a second run may not change what a stale index has missed."""
+    index = indexes.get(model)
+    if index is None or fresh:
+        index = indexes.put(model, ModuleIndex(list(model.modules()), index.history if index else None))
     return index
-
-
-def is_due(uses: int) -> bool:
-    """Often at first, and then seldom."""
-    return not uses & (uses - 1) or not uses % _REFRESH_EVERY
 
 
 def alive(refs: list[weakref.ref[Module]]) -> list[Module]:
@@ -109,6 +96,10 @@ def is_builtin(module: Module) -> bool:
 
 def is_ours(hook: Any) -> bool:
     return home_of(hook).startswith("cudnn_guard.")
+
+
+def is_defining(hook: Any) -> bool:
+    return home_of(hook).startswith(_DEFINING_HOOKS)
 
 
 def home_of(hook: Any) -> str:

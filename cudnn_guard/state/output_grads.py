@@ -48,11 +48,12 @@ PendingCalls = dict[weakref.ref[OutputGradHook], ModelCall]
 
 
 def await_backward(call: ModelCall, output: Any, pending: PendingCalls) -> None:
+    """Keep a call that has recorded a graph for as long as that lives."""
     outputs, given = trees.tensors(output), {id(tensor) for tensor in call.inputs() if tensor.grad_fn is not None}
     if len(outputs) > _MAX_OUTPUTS:
         call.retry_blocker = "the model has too many outputs"
         outputs = outputs[:1]
-    if given and not call.is_repeatable():  # an input that was changed in place now leads to this call's nodes
+    if given and call.state.versions.changed():  # an input that was changed in place leads to this call's nodes
         call.retry_blocker, call.arguments, call.rollback, given = call.retry_blocker or CHANGED, ((), {}), None, set()
     hook = OutputGradHook(len(outputs))
     if outputs and tensors.is_plain(outputs[0]):

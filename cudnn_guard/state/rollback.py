@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import threads, trees
+from cudnn_guard.state import trees
 from cudnn_guard.state.arguments import ArgumentState
 from cudnn_guard.state.effects.check import Restored
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import ModuleIndex, alive
 from cudnn_guard.state.rng import RandomState
 from cudnn_guard.state.snapshot import Snapshot
+from cudnn_guard.state.threads import OtherThreads
 from cudnn_guard.state.trees import Arguments
 
 AUTOCAST_DEVICES = ("cuda", "cpu")
-OTHER_THREADS = "another thread is running, whose work a rollback could undo"
 
 
 class TrainingModes:
@@ -44,80 +43,85 @@ class Rollback:
     key-value cache, and the buffers of a model that several threads call. A second run may then not change those.
     """
 
-    __slots__ = ("_autocast", "_modes", "_threads", "arguments", "random", "snapshot")
+    _threads: OtherThreads | None = None
+    _modes: TrainingModes | None = None
+    _autocast: Mapping[str, torch.dtype] = {}
 
-    def __init__(
-        self,
-        index: ModuleIndex,
-        arguments: ArgumentState | None = None,
-        python_random: bool = True,
-        keeps_all: bool = True,
-    ) -> None:
-        """Reading Python's and NumPy's generators is slow, and keeping all tensors takes memory."""
-        self.snapshot, self.arguments = Snapshot(index, keeps_all), arguments
-        self.random, self._threads = RandomState.capture(python_random), threading.enumerate()
-        self._autocast: dict[str, torch.dtype] = {}
-        self._modes: TrainingModes | None = None
-        if keeps_all or torch.is_grad_enabled():  # by the time of backward, these may be different
-            self._modes = TrainingModes(index.modal)
-            self._autocast = {d: torch.get_autocast_dtype(d) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d)}
+    def __init__(self, snapshot: Snapshot, arguments: ArgumentState | None, random: RandomState | None) -> None:
+        self.snapshot, self.arguments, self.random = snapshot, arguments, random
+        if random is not None or type(snapshot) is Snapshot or (arguments and arguments.plain):
+            self._threads = OtherThreads()
 
-    @property
-    def is_alone(self) -> bool:
-        return not threads.are_others_running(self._threads)
+    @classmethod
+    def of(cls, index: ModuleIndex, arguments: Arguments | None = None) -> Rollback:
+        """One that saves all it can, whatever time and memory that takes."""
+        state = arguments and ArgumentState(arguments)
+        rollback = cls(Snapshot(index, keeps_all=True), state, RandomState.capture())
+        rollback.note_modes()
+        return rollback
+
+    def note_modes(self) -> None:
+        """Save the training and autocast modes too, which may be others by the time of backward."""
+        self._modes = TrainingModes(self.snapshot.index.modal)
+        self._autocast = {d: torch.get_autocast_dtype(d) for d in AUTOCAST_DEVICES if torch.is_autocast_enabled(d)}
+
+    def other_thread(self) -> str | None:
+        """A sentence that names a thread which keeps it from restoring everything."""
+        return (self._threads or OtherThreads()).obstacle()
 
     def check(self, arguments: bool = True) -> None:
         """Raise `NotApplicable` if it is known that `restore` would miss something."""
         snapshot, plain = self.snapshot, self.arguments.plain if self.arguments else []
-        if snapshot.has_lost_a_tensor():
-            raise NotApplicable("the failed run has changed one of the model's tensors in place, too large to copy")
+        snapshot.check()
         if arguments and self.arguments is not None:
             self.arguments.check()
-        if not self.is_alone and (
+        if (other := self.other_thread()) and (
             any(snapshot.changes())
             or any(container.changes() for container in plain)
             or (self._modes and self._modes.switched())
-            or (snapshot.index.known.is_shared and snapshot.tensors_have_changed())
+            or (snapshot.index.history.is_shared and snapshot.tensors_have_changed())
         ):
-            raise NotApplicable(f"the model's state has changed since the call began, and {OTHER_THREADS}")
+            raise NotApplicable(f"the model's state has changed since the call began, and {other}")
 
-    def restore(self, random: bool = True, caches: bool = True) -> None:
-        alone, arguments = self.is_alone, self.arguments
-        if alone:
+    def restore(self, random: bool = True, caches: bool = True) -> str | None:
+        """Returns `other_thread()`."""
+        other, arguments = self.other_thread(), self.arguments
+        if not other:
+            if random and self.random is not None:
+                self.random.restore()
             self.snapshot.restore_containers()
             for module in self._modes.switched() if self._modes else ():
                 module.training = not module.training
-        if alone or not self.snapshot.index.known.is_shared:
+        if not (other and self.snapshot.index.history.is_shared):
             self.snapshot.restore_tensors()
-        for container in (*arguments.plain * alone, *arguments.caches * caches) if arguments else ():
+        for container in (*arguments.plain * (not other), *arguments.caches * caches) if arguments else ():
             container.restore()
-        if alone and random:
-            self.random.restore()
+        return other
 
     def restored(self, random: bool = True) -> Restored:
         """What `restore` puts back. Ask ahead of that, since it hides which tensors were lost."""
-        alone, snapshot, arguments = self.is_alone, self.snapshot, self.arguments
-        found = Restored(modules=alive(snapshot.index.modules), why_not=None if alone else OTHER_THREADS)
+        snapshot, arguments = self.snapshot, self.arguments
+        found = Restored(modules=alive(snapshot.index.modules), why_not=self.other_thread())
+        alone = not found.why_not
         for module, container in snapshot.containers() if alone else ():
             holders = {id(container.holder), *([id(module)] if container.holder is vars(module) else [])}
             found.objects |= {*holders, id(torch_private.unsaved_buffer_names(module))}
             found.lost |= {(holder, key) for key in container.lost_keys() for holder in (id(module), *holders)}
         for module in found.modules if alone else ():  # transformers registers hooks at a model's first call
             found.objects |= set(map(id, torch_private.hook_tables(module)))
-        if alone or not snapshot.index.known.is_shared:
+        if alone or not snapshot.index.history.is_shared:
             found.tensors = snapshot.copied_tensors()
         if arguments is not None:
             containers = [*arguments.plain * alone, *arguments.caches]
             found.objects |= arguments.ids_of(containers)
             for container in containers:
                 found.lost |= {(each, key) for key in container.lost_keys() for each in arguments.ids_of([container])}
-        found.objects |= set(map(id, self.random.generators())) if alone and random else set()
+        found.objects |= set(map(id, self.random.generators())) if alone and random and self.random else set()
         return found
 
     def now(self, arguments: Arguments | None = None) -> Rollback:
         """The same state, as it is at present."""
-        state = arguments and ArgumentState(arguments, trees.argument_tensors(*arguments))
-        return Rollback(self.snapshot.index, state)
+        return Rollback.of(self.snapshot.index, arguments)
 
     @contextlib.contextmanager
     def revisiting(self, arguments: Arguments | None = None) -> Iterator[None]:

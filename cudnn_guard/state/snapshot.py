@@ -7,7 +7,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from itertools import chain
 from operator import attrgetter, itemgetter
@@ -17,11 +17,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import tensors
-from cudnn_guard.state.containers import CONTAINERS, MAX_ITEMS, SavedContainer, held
+from cudnn_guard.state import tensors, trees
+from cudnn_guard.state.containers import ABSENT, CONTAINERS, MAX_ITEMS, SavedContainer, held, read
 from cudnn_guard.state.effects import raisers
+from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
-from cudnn_guard.state.module_index import ModuleIndex, alive, is_ours
+from cudnn_guard.state.history import Fingerprint
+from cudnn_guard.state.module_index import ModuleIndex, alive, is_ours, own_attributes
 
 _IS_TRAINING = attrgetter("training")
 _STATISTICS, _COUNT = itemgetter("running_mean", "running_var"), itemgetter("num_batches_tracked")
@@ -31,6 +33,8 @@ _MAX_TOTAL_BYTES = 2**20
 
 class Snapshot:
     """A model's state at one moment. Unless it `keeps_all`, it holds large tensors weakly and skips torch's layers."""
+
+    _unhooked: Collection[int] = ()  # modules that had no hooks, by id
 
     def __init__(self, index: ModuleIndex, keeps_all: bool = False) -> None:
         self.index, self._first_hook = index, torch_private.next_hook_id()
@@ -66,7 +70,7 @@ class Snapshot:
         self._statistics = self._copy_statistics()
 
     def containers(self) -> Iterator[tuple[Module, SavedContainer]]:
-        """A healthy call never asks for them, and makes do with plain copies of the modules' attributes."""
+        """Each saved container with its module. They are made only now, since a healthy call never asks for them."""
         yield from ((module, SavedContainer(vars(module), saved)) for module, saved in self._attributes)
         yield from ((module, each) for module, name, each in self._containers if name not in _fault_counters(module))
 
@@ -99,9 +103,10 @@ class Snapshot:
     def copied_tensors(self) -> list[Tensor]:
         return [tensor for copy in (*self._copies, *self._statistics) for tensor in copy.tensors]
 
-    def has_lost_a_tensor(self) -> bool:
-        """Whether one of which it keeps no copy has been changed in place."""
-        return bool(self._uncopied.changed())
+    def check(self) -> None:
+        """Raise `NotApplicable` if something has changed of which it keeps no copy."""
+        if self._uncopied.changed():
+            raise NotApplicable("the failed run has changed one of the model's tensors in place, too large to copy")
 
     def tensors_have_changed(self, statistics_too: bool = True) -> bool:
         copies = (*self._copies, *(self._statistics if statistics_too else ()))
@@ -127,6 +132,42 @@ class Snapshot:
             return [FlatCopy(statistics, fixed_shapes=True), FlatCopy(counts, fixed_shapes=True)]
         except (RuntimeError, TypeError, AttributeError):  # on several devices, or some are None
             return flat_copies(tensor for tensor in (*statistics, *counts) if tensor is not None)
+
+
+class SettledSnapshot(Snapshot):
+    """What stands for the snapshot of a settled call. It has nothing to restore, and refuses if anything differs."""
+
+    def __init__(self, index: ModuleIndex, then: Fingerprint, first_hook: int) -> None:
+        self.index, self._fingerprint, self._first_hook = index, then, first_hook
+        self._attributes, self._containers, self._copies, self._statistics = [], [], [], []
+
+    def check(self) -> None:
+        then, now = self._fingerprint, fingerprint(self.index)
+        modules = {id(module): module for module in alive(self.index.modules)}
+        for owner, name in (key for key in {**then, **now} if then.get(key, ABSENT) != now.get(key, ABSENT)):
+            if owner not in modules or name not in _fault_counters(modules[owner]):
+                raise NotApplicable(f"the model's `{name}` has changed, and was not saved since it had not before")
+
+
+def fingerprint(index: ModuleIndex) -> Fingerprint:
+    """A mark of each attribute, buffer and hook that a snapshot saves. It holds no object and waits for no GPU."""
+    stateful = alive([ref for ref, _ in index.stateful])
+    found = {(id(module), name): _mark(vars(module)[name]) for module in stateful for name in own_attributes(module)}
+    for module in alive(index.buffered):
+        found |= {(id(module), name): _mark(buffer) for name, buffer in torch_private.own_buffers(module).items()}
+    for module in alive(index.hooked_modules()):
+        if hooks := [id(hook) for hook in torch_private.hooks(module) if not is_ours(hook)]:
+            found[id(module), "hooks"] = hooks
+    return found
+
+
+def _mark(value: Any, is_item: bool = False) -> object:
+    if isinstance(value, Tensor):
+        return id(value), tensors.version(value), tensors.shape(value)
+    if isinstance(value, (*CONTAINERS, tuple)) and not is_item:
+        items = read(value).items() if len(value) <= MAX_ITEMS else ()
+        return len(value), [(_mark(key, True), _mark(item, True)) for key, item in items]
+    return value if isinstance(value, trees.SCALARS) and value == value else id(value)
 
 
 def _fault_counters(module: Module) -> frozenset[str]:

@@ -3,58 +3,67 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import ranks, tensors, threads, trees
+from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.checksums import Checksum
 from cudnn_guard.state.effects.check import Restored
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.grad_rollback import GradRollback
-from cudnn_guard.state.model_call import ModelCall, Signature
+from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.state.rollback import OTHER_THREADS, Rollback
+from cudnn_guard.state.rollback import Rollback
+from cudnn_guard.state.threads import OtherThreads
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.user_state import Stateful, UserState
 
 _MAY_HAVE_UPDATED = "a backward pass has ended, and the weights may have been updated since"
+_CAN_WATCH = torch_private.CAN_INTERCEPT_MODULES and torch_private.SEES_OPTIMIZERS
 
 
 class StepRecord:
     """The model calls, backward passes and collectives of one call of a decorated function."""
 
-    retry_blocker: str | None = None  # why the function cannot be called again
+    retry_blocker = None if _CAN_WATCH else "this torch does not let the guard watch its models and optimizers"
     ddp: ranks.Ddp | None = None  # the DDP whose forward has returned
     went_on = False  # whether it ran a model or a backward pass after its first backward pass
     copies_gradients = False
     _completed = 0  # backward passes
     _weights: Checksum | None = None  # as they were at the first completed backward pass
-    first_signature: Signature | None = None  # of its first model call
+    first_layout: tuple[object, ...] = ()  # of its first model call's inputs
     model_calls = 0
     expected_calls = 0  # as many as the attempt that came the furthest has made
     _expected_backwards = 0
     _hidden_leaves = False
     _reducing = False
+    random: RandomState | None = None
+    _state: UserState | None = None
+    _leaves: Sequence[Tensor] = ()
 
-    def __init__(self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool, python_random: bool) -> None:
+    def __init__(self, arguments: Arguments, state: Sequence[Stateful], goes_on: bool) -> None:
         """`goes_on`: the function may do more after a backward pass, so it pays to note the weights then."""
-        self._arguments, self._goes_on = arguments, goes_on
-        self._state = UserState(state) if state else None
-        self._collectives, self._threads = ranks.count_collectives(), threading.enumerate()
+        self._arguments, self._goes_on, self._collectives = arguments, goes_on, ranks.count_collectives()
         with torch_private.without_overrides():
-            self.random = RandomState.capture(python_random)
             self._versions = tensors.Versions(trees.argument_tensors(*arguments))
         self.restored_models: dict[int, Restored] = {}  # by the model's id
         self.first_calls: dict[int, tuple[Module, Rollback]] = {}  # by the model's id
-        self.gradients = GradRollback()
-        self._leaves: list[Tensor] = []
-        if not (torch_private.CAN_INTERCEPT_MODULES and torch_private.SEES_OPTIMIZERS):
-            self.retry_blocker = "this torch does not let the guard watch its models and optimizers"
+        if state:
+            self._state = UserState(state)
+
+    def save_generators(self, python: bool) -> None:
+        """Without this, a second call may draw no random numbers."""
+        with torch_private.without_overrides():
+            self.random, self._threads = RandomState.capture(python), OtherThreads()
+
+    @cached_property
+    def gradients(self) -> GradRollback:
+        return GradRollback()
 
     def block(self, reason: str) -> None:
         if self.retry_blocker is None:
@@ -76,7 +85,7 @@ class StepRecord:
             self.block(call.retry_blocker or "its model is sharded or wrapped for several ranks")
             return
         self.model_calls += 1
-        self.first_signature = self.first_signature or call.signature
+        self.first_layout = self.first_layout or call.layout
         self.first_calls.setdefault(id(call.module), (call.module, call.rollback))
 
     def enter_ddp(self, ddp: Module) -> bool:
@@ -158,7 +167,7 @@ class StepRecord:
             if not self.retry_blocker:  # or it has come further than the first, to where nothing can be taken back
                 for rollback in failed:
                     rollback.restore(random=False)
-                if not threads.are_others_running(self._threads):
+                if self.random is not None and not self._threads.obstacle():
                     random.restore()
                 if state is not None:
                     state.restore()
@@ -181,9 +190,8 @@ class StepRecord:
         restored = self._state.restored() if self._state else Restored()
         if self._state is not None:
             self._state.restore()
-        if threads.are_others_running(self._threads):
-            restored.why_not = OTHER_THREADS
-        else:
+        restored.why_not = self._threads.obstacle() if self.random is not None else None
+        if self.random is not None and not restored.why_not:
             self.random.restore()
             restored.objects |= set(map(id, self.random.generators()))
         restored.gradients = tensors.storages(w.grad for w in self._all_weights() if w.is_leaf and w.grad is not None)

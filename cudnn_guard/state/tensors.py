@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +15,23 @@ from cudnn_guard import torch_private
 NEGLIGIBLE_BYTES = 2**20  # the guard holds no larger tensor that the program has dropped
 
 
+class WeakTensor(weakref.ref[Tensor]):
+    """A weak reference of the guard's, which stands in a tensor's place."""
+
+
 def version(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else torch_private.version(tensor)
 
 
 def shape(tensor: Tensor) -> tuple[int, ...]:
     return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def layout(tensor: Tensor) -> tuple[Any, ...]:
+    """Its shape, type, device and strides."""
+    if tensor.is_nested or tensor.layout is not torch.strided:
+        return shape(tensor), tensor.dtype, tensor.device, None
+    return tensor.shape, tensor.dtype, tensor.device, tensor.stride()
 
 
 def size_in_bytes(tensor: Tensor) -> int:
@@ -67,7 +79,9 @@ class Versions:
     __slots__ = ("_versions",)
 
     def __init__(self, found: list[Tensor]) -> None:
-        self._versions = [(weakref.ref(tensor), version(tensor)) for tensor in found]
+        self._versions = []
+        for tensor in found:
+            self._versions.append((weakref.ref(tensor), -1 if tensor.is_inference() else torch_private.version(tensor)))
 
     def are_among(self, found: list[Tensor]) -> bool:
         present = {id(tensor) for tensor in found}

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import enum
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, repeat
 from types import MappingProxyType, ModuleType
 from typing import Any
@@ -80,14 +80,10 @@ def tensors(value: Any) -> list[Tensor]:
 
 
 def argument_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    return [leaf for leaf in argument_leaves(args, kwargs) if isinstance(leaf, Tensor)]
-
-
-def argument_leaves(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Any]:
     """Up to a limit, since an argument may be a whole application."""
     if not kwargs and all(map(isinstance, args, repeat(Tensor))):
-        return args
-    return list(islice(walk((args, kwargs)), MAX_ITEMS))
+        return list(args)
+    return [leaf for leaf in islice(walk((args, kwargs)), MAX_ITEMS) if isinstance(leaf, Tensor)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any, depth: int = MAX_DEPTH) -> Any:

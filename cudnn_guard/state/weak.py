@@ -34,8 +34,8 @@ class WeakIdDict(Generic[V]):
         return value
 
     def setdefault(self, owner: object, make: Callable[[], V]) -> V:
-        value = self.get(owner)
-        return self.put(owner, make()) if value is None else value
+        entry = self.entries.get(id(owner))
+        return entry[1] if entry is not None and entry[0]() is owner else self.put(owner, make())
 
     def owners(self) -> list[Any]:
         return [owner for ref, _ in list(self.entries.values()) if (owner := ref()) is not None]
@@ -49,8 +49,9 @@ def when_gone(owner: object, function: Callable[[], object]) -> None:
 
 
 def put_bounded(table: dict[K, V], key: K, value: V, limit: int = 512) -> V:
-    """Shapes may change at every step, so the oldest entry makes room."""
+    """Put a value in a table. Shapes may change at every step, so the oldest entries make room, a few at a time."""
     table[key] = value
     if len(table) > limit:
-        table.pop(next(iter(table.copy())), None)
+        for oldest in list(table)[: 1 + limit // 16]:
+            table.pop(oldest, None)
     return value

@@ -23,6 +23,12 @@ def may_have_side_effects(modules: Iterable[Module]) -> bool:
     return not all(_only_computes(module.forward, module, seen) for module in by_class.values())
 
 
+def is_pure_hook(hook: Any) -> bool:
+    """Whether it is a plain function of the program's that only computes. A package's hook may well log."""
+    is_own = isinstance(hook, FunctionType) and known.role_of_function(hook) is Role.OWN
+    return is_own and not hook.__code__.co_freevars and _only_computes(hook, None, set())
+
+
 def _only_computes(function: Any, module: Module | None, seen: set[CodeType]) -> bool:
     function = inspect.unwrap(getattr(function, "__func__", function))
     if not isinstance(function, FunctionType):

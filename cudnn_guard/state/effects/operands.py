@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections import deque
 from types import BuiltinFunctionType, FrameType, FunctionType, WrapperDescriptorType
 from typing import Any
@@ -11,13 +10,10 @@ from typing import Any
 from torch import Tensor
 
 from cudnn_guard.state.effects.bytecode import Expr, listing_of
+from cudnn_guard.state.tensors import WeakTensor
 
 MISSING: Any = object()  # a value that cannot be found
 FROM_TENSOR: Any = object()  # what a tensor's attribute, method or index gives; a dispatch mode sees the writes to it
-
-
-class _Tensor(weakref.ref[Tensor]):
-    """A tensor that Python code has returned."""
 
 
 class Operands:
@@ -29,7 +25,7 @@ class Operands:
 
     def note_return(self, frame: FrameType, value: Any) -> None:
         if (offset := self.listing.start_of(frame.f_lasti)) in self.listing.awaited:
-            self._returned[offset] = _Tensor(value) if isinstance(value, Tensor) else value
+            self._returned[offset] = WeakTensor(value) if isinstance(value, Tensor) else value
 
     def release(self, used: Expr) -> None:
         for part in used.walk() if self._returned else ():
@@ -59,7 +55,7 @@ class Operands:
 
     def _caught(self, offset: int) -> Any:
         value = self._returned[offset]
-        if type(value) is not _Tensor:
+        if type(value) is not WeakTensor:
             return value
         return FROM_TENSOR if (tensor := value()) is None else tensor
 
