@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
@@ -507,13 +508,29 @@ def intercept_module_calls(thread_local: object | None) -> None:
 
 # Optimizers
 
-_optimizers = sys.modules[Optimizer.__module__]
-# The dictionaries are used directly because a removable handle costs a tenth of a whole guarded call.
-BEFORE_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
-AFTER_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_post_hooks", {})
-SEES_OPTIMIZERS = hasattr(_optimizers, "_global_optimizer_pre_hooks")
+_optimizers = vars(sys.modules[Optimizer.__module__])
+_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+SEES_OPTIMIZERS = all(name in _optimizers for name in _STEP_HOOKS)
 if not SEES_OPTIMIZERS:
     LOST["seeing optimizer steps, and so calling a step again"] = "torch.optim.optimizer._global_optimizer_pre_hooks"
+
+
+class _StepHooks(ChainMap[object, Any]):
+    """torch's table of hooks, followed by ours. What is registered or removed goes to torch's."""
+
+    def values(self) -> Any:
+        return [*self.maps[0].values(), *self.maps[1].values()]
+
+
+def step_hook_switch(*hooks: Callable[..., None]) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Two functions that add and remove a hook before and one after each optimizer step.
+
+    They exchange the tables whole, because a step in another thread may be looping over them.
+    """
+    own = {name: _optimizers[name] for name in _STEP_HOOKS if SEES_OPTIMIZERS}
+    ours = {name: _StepHooks(table, {0: hook}) for (name, table), hook in zip(own.items(), hooks, strict=False)}
+    return partial(_optimizers.update, ours), partial(_optimizers.update, own)
+
 
 # Autograd
 
@@ -911,36 +928,37 @@ _higher_order_ops = _find("_ops._higher_order_ops", _IN_PLACE)
 _skipped_keys = _find("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", _IN_PLACE)
 _is_dispatched = _find("_C._dispatch_has_kernel", "check_indices", _nothing)
 _key = _parse_key(_KEY_NAME)
-CAN_INTERCEPT_OPS = _key is not None and _IN_PLACE not in LOST
-_libraries: list[Any] = []
-
-intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
-ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
-
-# Indexing has a second such key, since it must be seen at every step, or never.
-_INDEX_KEY_NAME = "TESTING_ONLY_GenericWrapper"
-_index_key = _parse_key(_INDEX_KEY_NAME) if CAN_INTERCEPT_OPS else None
-if _index_key is None:
-    LOST["check_indices"] = f"torch._C.DispatchKey.{_INDEX_KEY_NAME}"
-
-intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else partial(_set_included, _index_key)
-indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
+_libraries: list[Any] = [torch.library.Library("aten", "IMPL")]
 
 
-def _pass_by(key: Any, name: str) -> None:
-    """For every operation that has no kernel of ours."""
-    _libraries.append(_make_library("IMPL", "_", name))
-    _libraries[-1].fallback_fallthrough()
+@cache
+def _claim(name: str, feature: str) -> bool:
+    """Let every operation that has no kernel of ours pass a key. Only one library can do that."""
+    if _IN_PLACE in LOST or (key := _parse_key(name)) is None:
+        LOST.setdefault(feature, f"torch._C.DispatchKey.{name}")
+        return False
+    try:
+        _libraries.append(_make_library("IMPL", "_", name))
+        _libraries[-1].fallback_fallthrough()
+    except RuntimeError:
+        LOST[feature] = f"free dispatch key {name}"
+        return False
     _skipped_keys.append(key)
     for op in _higher_order_ops.values():
         op.fallthrough(key)
+    return True
 
 
-if CAN_INTERCEPT_OPS:
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _pass_by(_key, _KEY_NAME)
-if _index_key is not None:
-    _pass_by(_index_key, _INDEX_KEY_NAME)
+CAN_INTERCEPT_OPS = _claim(_KEY_NAME, _IN_PLACE)
+intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
+ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
+
+# Indexing has a second such key, since it must be seen at every step, or never. It is claimed at its first use.
+_INDEX_KEY_NAME = "TESTING_ONLY_GenericWrapper"
+_index_key = _parse_key(_INDEX_KEY_NAME) if CAN_INTERCEPT_OPS else None
+claim_index_key = partial(_claim, _INDEX_KEY_NAME, "check_indices")
+intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else partial(_set_included, _index_key)
+indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
 
 
 def add_kernel(
@@ -948,7 +966,7 @@ def add_kernel(
 ) -> None:
     """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
 
-    With `for_indices`, the switch is `intercept_indices`.
+    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded.
     """
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 

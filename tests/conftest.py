@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import pytest
@@ -13,6 +14,12 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """A recovery collects garbage, which takes half a second with all that the tests have imported."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -178,8 +178,7 @@ def test_dynamo_keeps_out_of_hidden_code():
 
 def test_optimizer_hooks_and_the_engine_are_reached(monkeypatch):
     seen, engine = [], getattr(torch.autograd, private.RUN_BACKWARD)
-    monkeypatch.setitem(private.BEFORE_OPTIMIZER_STEP, "test", lambda *_: seen.append("before"))
-    monkeypatch.setitem(private.AFTER_OPTIMIZER_STEP, "test", lambda *_: seen.append("after"))
+    add, remove = private.step_hook_switch(lambda *_: seen.append("before"), lambda *_: seen.append("after"))
 
     def watching(*args, **options):
         seen.append((len(args) >= 5, options["accumulate_grad"]))
@@ -187,7 +186,8 @@ def test_optimizer_hooks_and_the_engine_are_reached(monkeypatch):
 
     monkeypatch.setattr(torch.autograd, private.RUN_BACKWARD, watching)
     x = leaf()
-    x.sum().backward(), torch.autograd.grad(x.sum(), x), torch.optim.SGD([x]).step()
+    x.sum().backward(), torch.autograd.grad(x.sum(), x), add(), torch.optim.SGD([x]).step(), remove()
+    torch.optim.SGD([x]).step()
     assert seen == [(True, True), (True, False), "before", "after"]
 
 
@@ -301,6 +301,7 @@ def test_the_flags_that_choose_a_kernel_are_read():
 
 
 def test_indexing_has_a_key_of_its_own():
+    assert private.claim_index_key()
     private.intercept_indices(True)
     try:
         assert private.indices_are_intercepted() and not private.ops_are_intercepted()

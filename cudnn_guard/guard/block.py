@@ -1,4 +1,4 @@
-"""`with safe_cudnn():`"""
+"""The guard on a block of code: `with safe_cudnn():`."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch.compiler import is_dynamo_compiling
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine import escalation, scope
-from cudnn_guard.engine.scope import Scope, thread_state
+from cudnn_guard.engine import scope
+from cudnn_guard.engine.scope import Scope
 from cudnn_guard.guard import options
-from cudnn_guard.intercept import frames, installation
+from cudnn_guard.intercept import installation
 from cudnn_guard.remedies import NAMES as REMEDIES
 from cudnn_guard.reporting.incident import Incident
 from cudnn_guard.rescue import Rescue
@@ -106,7 +106,7 @@ class safe_cudnn:
     def __enter__(self) -> safe_cudnn:
         if is_dynamo_compiling() or options.is_off() or not hasattr(self, "_settings"):
             return self
-        entered = installation.new_scope(self._settings, sys._getframe(1).f_code, "block")
+        entered = Scope(self._settings, sys._getframe(1).f_code, "block", scope.own() or installation.process_wide)
         if not any(incidents is self.incidents for incidents in entered.incident_lists):
             entered.incident_lists = (*entered.incident_lists, self.incidents)
         try:
@@ -124,21 +124,13 @@ class safe_cudnn:
         own = scope.own()  # one object may be entered by several threads or tasks
         left = own if own is not None and own in self._entered else self._entered[-1]
         try:
-            if isinstance(error, Exception) and (fault := escalation.examine(error, left)) is not None:
-                if not (fault.attempts or fault.reasons or thread_state.in_model or left.steps):
-                    fault.refuse(
-                        "the error came from outside any model or guarded operation, and a block cannot run again"
-                    )
-                escalation.escalate(fault, left)
-            if error is not None:
-                frames.hide(error)
-            installation.leave(left, completed=error is None)
+            installation.leave(left, error)
         finally:
             self._close(left)
 
     def _close(self, left: Scope) -> None:
         if not left.closed:
-            installation.leave(left, completed=False)
+            installation.close(left)
         if left in self._entered:
             self._entered.remove(left)
         _Exit.forget(left)

@@ -11,13 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.checks.finite import NonFinite
-from cudnn_guard.engine import escalation, retry
+from cudnn_guard.engine import scope
 from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.engine.settings import SplitOptions
 from cudnn_guard.guard import options
-from cudnn_guard.intercept import frames, installation, modules
+from cudnn_guard.intercept import installation, modules
 from cudnn_guard.levels.step import StepHistory, StepTarget
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.user_state import Stateful
@@ -40,89 +39,50 @@ class Guard:
             return function(*args, **kwargs)
         if self._is_forward and isinstance(instance, Module) and thread_state.on_module is modules.on_module:
             function = partial(_as_model, instance, function)
-        scope, error = installation.new_scope(self.settings, self, "decorator"), None
+        entered = Scope(self.settings, self, "decorator", scope.own() or installation.process_wide)
         try:
             try:
-                step = self._enter(scope, function, (args, kwargs))
-                return function(*args, **kwargs) if step is None else _run(step)
-            except BaseException as raised:
-                error = raised
+                step = self._enter(entered, function, (args, kwargs))
+                result = function(*args, **kwargs) if step is None else step.run()
+            except BaseException as error:
+                installation.leave(entered, error)
                 raise
-            finally:
-                _leave(scope, error)
-        finally:  # Ctrl-C may have struck in `_leave`
-            error = None
-            if not scope.closed:
-                installation.close(scope)
+            installation.leave(entered)
+            return result
+        finally:  # Ctrl-C may have struck in `leave`
+            if not entered.closed:
+                installation.close(entered)
 
     async def call_async(
         self, function: Callable[..., Awaitable[Any]], instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if options.is_off():
             return await function(*args, **kwargs)
-        scope, error = installation.new_scope(self.settings, self, "decorator"), None
+        entered = Scope(self.settings, self, "decorator", scope.own() or installation.process_wide)
         try:
             try:
-                step = self._enter(scope, function, (args, kwargs))
-                return await (function(*args, **kwargs) if step is None else _run_async(step))
-            except BaseException as raised:
-                error = raised
+                step = self._enter(entered, function, (args, kwargs))
+                result = await (function(*args, **kwargs) if step is None else step.run_async())
+            except BaseException as error:
+                installation.leave(entered, error)
                 raise
-            finally:
-                _leave(scope, error)
+            installation.leave(entered)
+            return result
         finally:
-            error = None
-            if not scope.closed:
-                installation.close(scope)
+            if not entered.closed:
+                installation.close(entered)
 
-    def _enter(self, scope: Scope, function: Callable[..., Any], arguments: Arguments) -> StepTarget | None:
-        installation.enter(scope, self.settings)
+    def _enter(self, entered: Scope, function: Callable[..., Any], arguments: Arguments) -> StepTarget | None:
+        installation.enter(entered, self.settings)
         if thread_state.in_model or torch_private.in_backward():  # the model around this call is the one to run again
             return None
-        return best_effort("preparing to roll back a call", StepTarget, scope, function, arguments, self._history)
+        return best_effort("preparing to roll back a call", StepTarget, entered, function, arguments, self._history)
 
 
 def is_async(function: Any) -> bool:
     return any(map(inspect.iscoroutinefunction, (getattr(function, "__func__", function), type(function).__call__)))
 
 
-def _run(step: StepTarget) -> Any:
-    try:
-        with step.first() as call:
-            return step.finish(call())
-    except (Exception, NonFinite) as error:
-        if (fault := step.examine(error)) is None:
-            raise
-    if (result := retry.retry(fault, step)) is not retry.FAILED:
-        return result
-    with step.last_call(fault) as call:
-        return call()
-
-
-async def _run_async(step: StepTarget) -> Any:
-    try:
-        with step.first() as call:
-            return step.finish(await call())
-    except (Exception, NonFinite) as error:
-        if (fault := step.examine(error)) is None:
-            raise
-    if (result := await retry.retry_async(fault, step)) is not retry.FAILED:
-        return result
-    with step.last_call(fault) as call:
-        return await call()
-
-
-def _leave(scope: Scope, error: BaseException | None) -> None:
-    try:
-        scope.steps = scope.parent.steps if scope.parent and not scope.is_outermost else ()
-        if isinstance(error, Exception) and (fault := escalation.examine(error, scope)) is not None:
-            escalation.escalate(fault, scope)
-        if error is not None:
-            frames.hide(error)
-    finally:
-        installation.leave(scope, completed=error is None)
-
-
 def _as_model(module: Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A decorated `forward` is entered after its module was called, so the guard has not seen that call."""
+    """Run a decorated `forward` as a model's call. The guard is entered too late to see the module's own call."""
     return modules.on_module(module, forward, args, kwargs, eager=forward)

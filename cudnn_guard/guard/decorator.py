@@ -1,4 +1,4 @@
-"""`@cudnn_guard`"""
+"""The guard on a function: `@cudnn_guard`."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`install()` and `uninstall()`"""
+"""The guard on a whole process: `install()` and `uninstall()`."""
 
 from __future__ import annotations
 
@@ -38,10 +38,10 @@ class ProcessGuard:
     def start(self) -> None:
         # Its parent is the guard of `cudnn-guard run`, if any. A block around this call ends sooner, and is none.
         around = scope.own()
-        self._scope = entered = Scope(self._settings, self, self._form, installation.process_wide())
+        self._scope = entered = Scope(self._settings, self, self._form, installation.process_wide)
         entered.incident_lists = (*entered.incident_lists, self.incidents)
         try:
-            self._undo.callback(installation.leave, entered, completed=True)
+            self._undo.callback(installation.leave, entered)
             installation.enter(entered, self._settings)
             installation.extend_to_process(entered)
             if around is not None and around is not entered.parent:

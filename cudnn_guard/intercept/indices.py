@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from cudnn_guard import torch_private
@@ -13,21 +14,31 @@ from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
 from cudnn_guard.ops.call import Call
+from cudnn_guard.reporting.log import log
+
+_lock = threading.Lock()
 
 
-def add_kernels() -> None:
+@cache
+def _add_kernels() -> bool:
+    if not torch_private.claim_index_key():
+        log("WARNING", f"cudnn_guard does without check_indices: torch has no {torch_private.LOST['check_indices']}.")
+        return False
     for name in indices.RANGES:
         for op in torch_private.overloads(name):
             torch_private.add_kernel(op, partial(_kernel, name, torch_private.argument_names(op)), for_indices=True)
+    return True
 
 
 def switch(current: Scope) -> None:
-    """In this thread. Its tasks may be in different guards, so it goes off only when no guard wants it."""
-    if current.settings.check_indices or current.settings.rescuers:
-        if indices.is_wanted(current):
+    """Turn it on in this thread if the guard wants it. Tasks may be in different guards, so all decide on off."""
+    if not indices.is_wanted(current):
+        switch_off_if_unwanted()
+    elif not torch_private.indices_are_intercepted():
+        with _lock:
+            has_kernels = _add_kernels()
+        if has_kernels:
             torch_private.intercept_indices(True)
-        else:
-            switch_off_if_unwanted()
 
 
 def switch_off_if_unwanted() -> None:

@@ -1,12 +1,10 @@
 """Entering and leaving a guard. The first one in hooks into torch, and the last one out undoes that.
 
-Ctrl-C may strike anywhere in here. So `leave` may be called for a scope that was half entered, and called again.
+Ctrl-C may strike anywhere in here. So `close` may be called for a scope that was half entered, and called again.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable
@@ -15,34 +13,60 @@ from typing import Any
 import torch
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine import escalation, scope
+from cudnn_guard.engine import escalation
 from cudnn_guard.engine.scope import Scope, ThreadState, innermost, open_scopes, thread_state
-from cudnn_guard.engine.settings import Form, Settings
-from cudnn_guard.intercept import indices, modules, operations, training
+from cudnn_guard.engine.settings import Settings
+from cudnn_guard.intercept import frames, indices, modules, operations, training
 from cudnn_guard.memory import events, limits
 from cudnn_guard.reporting.log import log
 
-_KEY = "cudnn_guard"
 _autograd = vars(torch.autograd)
 _lock = threading.RLock()
-_engines: dict[Callable[..., Any], Callable[..., Any]] = {}  # our wrapper -> what it wraps
-_process_wide: Scope | None = None
 
 
-def new_scope(settings: Settings, site: object, form: Form) -> Scope:
-    return Scope(settings, site, form, scope.own() or _process_wide)
+class _Patches:
+    """The changes to torch that last from the first guard's entry to the last one's exit."""
+
+    def __init__(self) -> None:
+        self._add_step_hooks, self._remove_step_hooks = torch_private.step_hook_switch(
+            training.before_update, training.after_update
+        )
+        self._wrappers: dict[object, Callable[..., Any]] = {}  # ours, by the engine that each wraps
+        self._engines: dict[object, Callable[..., Any]] = {}  # the reverse
+
+    def apply(self) -> None:
+        if (engine := _autograd.get(torch_private.RUN_BACKWARD)) is not None and engine not in self._engines:
+            if (wrapper := self._wrappers.get(engine)) is None:
+                wrapper = training.wrap_engine(engine)
+                self._engines[wrapper], self._wrappers[engine] = engine, wrapper
+            _autograd[torch_private.RUN_BACKWARD] = wrapper
+        torch_private.intercept_module_calls(thread_state)
+        self._add_step_hooks()
+
+    def undo(self) -> None:
+        self._remove_step_hooks()
+        torch_private.intercept_module_calls(None)
+        # What someone else has put on top stays, and ours beneath it passes calls through.
+        if (engine := self._engines.get(_autograd.get(torch_private.RUN_BACKWARD))) is not None:
+            _autograd[torch_private.RUN_BACKWARD] = engine
+
+
+_patches = _Patches()
+process_wide: Scope | None = None  # the guard of `install`, around those of all threads
 
 
 def enter(entered: Scope, settings: Settings) -> None:
+    """`settings` are the guard's own, without those of the guards around it."""
     with _lock:
         open_scopes.append(entered)
         if len(open_scopes) == 1:
-            _install()
-        limits.follow(_process_wide)
+            _patches.apply()
+        limits.follow(process_wide)
     innermost.set(entered)
     if not thread_state.in_model:  # a model decides for itself
         torch_private.intercept_ops(True)
-    indices.switch(entered)
+    if entered.settings.sees_every_call:
+        indices.switch(entered)
     events.after_entering(entered)
     for rescuer in settings.rescuers:
         rescuer.enter(entered.form == "decorator")
@@ -51,51 +75,64 @@ def enter(entered: Scope, settings: Settings) -> None:
 
 def extend_to_process(entered: Scope) -> None:
     """Put the guards of all threads inside this one, for as long as it is open."""
-    global _process_wide
+    global process_wide
     with _lock:
-        _process_wide = entered
+        process_wide = entered
         limits.follow(entered)
 
 
-def process_wide() -> Scope | None:
-    return _process_wide
-
-
-def leave(left: Scope, completed: bool) -> None:
+def leave(left: Scope, error: BaseException | None = None) -> None:
+    """Report what is left to report, and close the guard. `error` is what has ended it."""
     try:
+        if error is not None:
+            left.steps = left.parent.steps if left.parent and not left.is_outermost else ()
+            _pass_on(error, left)
         left.steps = ()
-        if left.escalated and (left.is_outermost or completed) and not thread_state.in_model:
+        if left.escalated and (left.is_outermost or error is None) and not thread_state.in_model:
             escalation.give_up_on_caught(left)
         events.before_leaving(left)
+    finally:
+        close(left, completed=error is None)
+
+
+def _pass_on(error: BaseException, left: Scope) -> None:
+    if isinstance(error, Exception) and (fault := escalation.examine(error, left)) is not None:
+        if left.form != "decorator" and not (fault.attempts or fault.reasons or thread_state.in_model or left.steps):
+            fault.refuse("the error came from outside any model or guarded operation, and a block cannot run again")
+        escalation.escalate(fault, left)
+    frames.hide(error)
+
+
+def close(left: Scope, completed: bool = False) -> None:
+    """The part of `leave` that must not be lost."""
+    global process_wide
+    try:
         rescuers, left.rescuers = left.rescuers, ()
         for rescuer in rescuers:
             rescuer.leave(left.form == "decorator", completed)
     finally:
-        close(left)
+        left.open, left.steps = False, ()
+        if innermost.get() is left:
+            innermost.set(left.parent)
+        if left.is_outermost:
+            left.calls.clear()
+        with _lock:
+            if process_wide is left:
+                process_wide = left.parent
+            if left in open_scopes:
+                open_scopes.remove(left)
+            if not open_scopes:
+                _patches.undo()
+            limits.follow(process_wide)
+            if not thread_state.in_model and not (open_scopes and _has_a_guard(threading.get_ident())):
+                torch_private.intercept_ops(False)
+            indices.switch_off_if_unwanted()
+        events.after_leaving(left)
+        left.closed = True
 
 
-def close(left: Scope) -> None:
-    """The part of `leave` that must not be lost."""
-    global _process_wide
-    left.open = False
-    if innermost.get() is left:
-        innermost.set(left.parent)
-    if left.is_outermost:
-        left.calls.clear()
-    with _lock:
-        if _process_wide is left:
-            _process_wide = left.parent
-        with contextlib.suppress(ValueError):
-            open_scopes.remove(left)
-        if not open_scopes:
-            _uninstall()
-        limits.follow(_process_wide)
-        thread = threading.get_ident()
-        if not thread_state.in_model and not (open_scopes and any(other.thread == thread for other in open_scopes)):
-            torch_private.intercept_ops(False)
-        indices.switch_off_if_unwanted()
-    events.after_leaving(left)
-    left.closed = True
+def _has_a_guard(thread: int) -> bool:
+    return any(other.thread == thread for other in open_scopes)
 
 
 def say_what_is_lost() -> None:
@@ -103,34 +140,8 @@ def say_what_is_lost() -> None:
         log("WARNING", f"cudnn_guard does without {feature}, since torch {torch.__version__} has no {api}.")
 
 
-@functools.cache
-def _wrapped(engine: Callable[..., Any]) -> Callable[..., Any]:
-    wrapper = training.wrap_engine(engine)
-    _engines[wrapper] = engine
-    return wrapper
-
-
-def _install() -> None:
-    engine = _autograd.get(torch_private.RUN_BACKWARD)
-    if engine is not None and engine not in _engines:
-        _autograd[torch_private.RUN_BACKWARD] = _wrapped(engine)
-    torch_private.intercept_module_calls(thread_state)
-    torch_private.BEFORE_OPTIMIZER_STEP[_KEY] = training.before_update
-    torch_private.AFTER_OPTIMIZER_STEP[_KEY] = training.after_update
-
-
-def _uninstall() -> None:
-    torch_private.BEFORE_OPTIMIZER_STEP.pop(_KEY, None)
-    torch_private.AFTER_OPTIMIZER_STEP.pop(_KEY, None)
-    torch_private.intercept_module_calls(None)
-    # What someone else has put on top stays, and ours beneath it passes calls through.
-    if (engine := _engines.get(_autograd.get(torch_private.RUN_BACKWARD, _uninstall))) is not None:
-        _autograd[torch_private.RUN_BACKWARD] = engine
-
-
 say_what_is_lost()
 operations.add_kernels()
-indices.add_kernels()
 ThreadState.on_module = staticmethod(modules.on_module)
 ThreadState.on_error = staticmethod(modules.on_error)
 

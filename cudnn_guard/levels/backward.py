@@ -34,14 +34,18 @@ class GuardedBackward:
         self._engine, self._backward, self._scope = engine, backward, scope
         self._calls = {hook: call for ref, call in list(scope.calls.items()) if (hook := ref()) is not None}
         self._latest: OutputGradHook | None = None
-        self._warming_up = [(hook, call) for hook, call in self._calls.items() if not call.warmed_up]
-        backward.ddp = next((call.ddp for call in self._calls.values() if call.ddp), None)
+        self._has_dropped = False  # an output's gradient
+        self._guards_ops, self._watches_ops = not self._calls, False
+        self._lessons: list[tuple[warmup.Warmup, int, bool]] = []  # a size that has passed, and if it was resumable
+        for call in self._calls.values():
+            known, backward.ddp = warmup.of(call), backward.ddp or call.ddp
+            self._guards_ops |= call.guards_ops or call.has_op_plans
+            self._watches_ops |= not known.is_resumable or warmup.may_be_refused(call, known)
         backward.tracker = GradTracker(self._leaves())
-        self._warmed_up = [(warmup.of(call), call.size) for _, call in self._warming_up if backward.accumulates]
-        examined = [(hook, call) for hook, call in self._calls.items() if call.is_examined or not call.warmed_up]
-        self._resumable = [(warmup.of(call), self._could_be_finished(hook, call)) for hook, call in examined]
-        self._needs_ops = any(map(_cannot_run_again, self._calls.values()))
-        self._warming_up, self._has_dropped = [], False
+        for hook, call in self._calls.items():
+            if call.is_examined or not call.warmed_up:
+                size = call.size if backward.accumulates else -1
+                self._lessons.append((warmup.of(call), size, self._could_be_finished(hook, call)))
 
     def run(self) -> Any:
         backward, steps = self._backward, self._scope.steps
@@ -58,10 +62,8 @@ class GuardedBackward:
             for hook in self._calls:
                 hook.on_arrival = None
             self._calls.clear()
-        for known, size in self._warmed_up:
-            known.size = max(known.size, size)
-        for known, resumable in self._resumable:
-            known.is_resumable = resumable and not self._has_dropped
+        for known, size, is_resumable in self._lessons:
+            known.size, known.is_resumable = max(known.size, size), is_resumable and not self._has_dropped
         for step in steps:
             step.after_backward(backward)
         return result
@@ -100,10 +102,9 @@ class GuardedBackward:
             )
             if not inputs:
                 return ()
-        scope, calls = self._scope, self._calls.values()
-        guarded = not calls or scope.guards_all_ops or any(call.guards_ops or call.has_op_plans for call in calls)
+        scope, guarded = self._scope, self._guards_ops or self._scope.guards_all_ops
         # Compiled code is guarded by the state of the dispatcher, and TorchScript loses the text of errors on the way.
-        settled = self._needs_ops and not guarded and not any(call.index.compiled for call in calls)
+        settled = self._watches_ops and not guarded and not any(call.index.compiled for call in self._calls.values())
         arguments = (backward.roots, backward.grads, backward.keep_graph, backward.create_graph, inputs)
         try:
             scope.is_settled = settled
@@ -113,10 +114,10 @@ class GuardedBackward:
             scope.is_settled = False
 
     def _keeps_gradient(self, hook: OutputGradHook, size: int) -> bool:
-        """It takes the gradient at a model's output to finish a failed pass, but holding it must not raise the peak.
+        """Whether to hold the gradient at a model's output, from which a failed pass is finished.
 
-        A large one is held only where nothing else would cure a lack of memory, and where the peak comes early in the
-        pass, since the weights' gradients are smaller.
+        That must not raise the peak. So a large one is held only where nothing else would cure a lack of memory, and
+        where the peak comes early in the pass, since the weights' gradients are smaller.
         """
         self._arrive(hook)
         if size <= tensors.NEGLIGIBLE_BYTES:
@@ -137,19 +138,21 @@ class GuardedBackward:
         self._latest = hook
 
     def _leaves(self) -> list[Tensor]:
-        calls = list(self._calls.values())
+        """Those that the pass may reach. Reading the whole graph costs too much to do at every step."""
         found: list[Tensor] = []
-        for index in {id(call.index): call.index for call in calls}.values():
-            found += index.parameters()
-        for call in calls:
-            external = (ref() for ref in warmup.of(call).external_leaves)
-            found += [t for t in (*call.inputs(), *external) if t is not None and t.requires_grad and t.is_leaf]
-        # Reading the whole graph costs too much to do at every step.
-        if self._warming_up or not calls or any(step.goes_on for step in self._scope.repeatable_steps()):
-            known = set(map(id, found))
-            others = [leaf for key, leaf in self._backward.graph.leaves.items() if key not in known]
-            for _, call in self._warming_up if others else ():
-                warmup.of(call).add_external_leaves(others)
+        new, models = [], set()
+        for call in self._calls.values():
+            known = warmup.of(call)
+            found += call.index.parameters() if call.index not in models else ()
+            models.add(call.index)
+            new += [] if call.warmed_up else [known]
+            for leaf in (*call.inputs(), *map(weakref.ref.__call__, known.external_leaves)):
+                found += [leaf] if leaf is not None and leaf.requires_grad and leaf.is_leaf else []
+        if new or not self._calls or any(step.goes_on for step in self._scope.repeatable_steps()):
+            ids = set(map(id, found))
+            others = [leaf for key, leaf in self._backward.graph.leaves.items() if key not in ids]
+            for known in new if others else ():
+                known.add_external_leaves(others)
             found += others
         return found
 
@@ -167,8 +170,3 @@ class GuardedBackward:
         finally:
             call.let_go()
         return call.is_repeatable()
-
-
-def _cannot_run_again(call: ModelCall) -> bool:
-    known = warmup.of(call)
-    return not known.is_resumable or warmup.may_be_refused(call, known)

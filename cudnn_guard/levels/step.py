@@ -97,11 +97,36 @@ class StepTarget(Target):
     def call(self) -> Any:
         return self.function(*self.arguments[0], **self.arguments[1])
 
-    def first(self) -> contextlib.AbstractContextManager[Call]:
-        plans = cache.plans_for(self) if id(self.owner) in cache.owners else ()
-        return applied(plans, self, self.call) if plans else contextlib.nullcontext(self.call)
+    def run(self) -> Any:
+        try:
+            if id(self.owner) not in cache.owners:
+                return self._finish(self.function(*self.arguments[0], **self.arguments[1]))
+            with self._with_its_plans() as call:
+                return self._finish(call())
+        except (Exception, NonFinite) as error:
+            if (fault := self._examine(error)) is None:
+                raise
+        if (result := retry.retry(fault, self)) is not retry.FAILED:
+            return result
+        with self._last_call(fault) as call:
+            return call()
 
-    def finish(self, result: Any) -> Any:
+    async def run_async(self) -> Any:
+        try:
+            with self._with_its_plans() as call:
+                return self._finish(await call())
+        except (Exception, NonFinite) as error:
+            if (fault := self._examine(error)) is None:
+                raise
+        if (result := await retry.retry_async(fault, self)) is not retry.FAILED:
+            return result
+        with self._last_call(fault) as call:
+            return await call()
+
+    def _with_its_plans(self) -> contextlib.AbstractContextManager[Call]:
+        return applied(cache.plans_for(self), self, self.call)
+
+    def _finish(self, result: Any) -> Any:
         """The function has returned."""
         record, options = self.record, self.history.split_options
         if self.scope.settings.check_finite and not record.gradients:
@@ -114,7 +139,7 @@ class StepTarget(Target):
         self.history.goes_on = record.went_on
         return result
 
-    def examine(self, error: BaseException) -> Fault | None:
+    def _examine(self, error: BaseException) -> Fault | None:
         self._failures = (FailurePoint(error, self._progress),)
         if isinstance(error, NonFinite):
             if error.args[0] is not self:
@@ -128,16 +153,15 @@ class StepTarget(Target):
         return fault
 
     @contextlib.contextmanager
-    def last_call(self, fault: Fault) -> Iterator[Call]:
-        """Raise the user's error. But non-finite values that no plan cures are the user's own, and that call ends as it
-        would without the guard."""
+    def _last_call(self, fault: Fault) -> Iterator[Call]:
+        """Raise the user's error; or give one more call, since non-finite values that no plan cures are no fault."""
         if not fault.silent or fault.unrecoverable or any(plan.refused for plan in fault.attempts):
             self.scope.steps = self._outer
             raise escalation.escalate(fault, self.scope)
         self.history.finite.accept_divergence()
         try:
-            with self.history.finite.paused(), self._repeating(), self.first() as call:
-                yield partial(self._run_async if self.history.is_async else self._run, call)
+            with self.history.finite.paused(), self._repeating(), self._with_its_plans() as call:
+                yield partial(self._run_checked_async if self.history.is_async else self._run_checked, call)
         except NotApplicable as refusal:
             raise RuntimeError(f"{finite.MESSAGE}, and the function could not run again: {refusal}") from None
 
@@ -163,7 +187,7 @@ class StepTarget(Target):
                 scope.checks_all_ops = attempt.fault.silent and attempt.plans[-1].finds_op
                 own = [plan for plan in attempt.plans if plan.watches_step or not plan.per_model]
                 with scope.changed(*(p for p in attempt.plans if p.per_model)), applied(own, self, self.call) as call:
-                    yield partial(self._run_async if self.history.is_async else self._run, call)
+                    yield partial(self._run_checked_async if self.history.is_async else self._run_checked, call)
         except NonFinite:
             raise WrongValues(finite.MESSAGE) from None
         except NotApplicable:
@@ -252,26 +276,26 @@ class StepTarget(Target):
         finally:
             self._check = None
 
-    def _run(self, call: Call) -> Any:
+    def _run_checked(self, call: Call) -> Any:
         assert self._check is not None
         with contextlib.suppress(Rehearsed):
-            return self.finish(self._check.run(call))
+            return self._finish(self._check.run(call))
         self._end_rehearsal()
-        return self.finish(call())
+        return self._finish(call())
 
-    async def _run_async(self, call: Call) -> Any:
+    async def _run_checked_async(self, call: Call) -> Any:
         assert self._check is not None
         with contextlib.suppress(Rehearsed):
-            return self.finish(await self._check.run_async(call()))
+            return self._finish(await self._check.run_async(call()))
         self._end_rehearsal()
-        return self.finish(await call())
+        return self._finish(await call())
 
     def _end_rehearsal(self) -> None:
         self._check, self._model_calls, self._progress = None, [], 0
         self.record.roll_back()
 
     def _advance(self, by_model: bool = False) -> None:
-        """Micro-batches have a stricter check of their own, so they come no further than the failed call."""
+        """Count one step of progress. Micro-batches have a stricter check of their own, so theirs do not count."""
         check = self._check
         if self.observer is self.record and not (by_model and check is not None and check.is_in_compiled_code()):
             self._progress += 1

@@ -51,6 +51,8 @@ def are_finite(found: Iterable[Tensor]) -> bool:
 
 def _spread(tensor: Tensor) -> Tensor:
     """Evenly spaced elements of each dimension, in one view."""
+    if tensor.numel() <= _SAMPLE:
+        return tensor.detach()
     each = int(_SAMPLE ** (1 / max(1, tensor.dim())))
     return tensor.detach()[tuple([slice(None, None, size // each + 1) for size in tensor.shape])]
 

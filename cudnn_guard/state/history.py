@@ -33,6 +33,7 @@ class ModelHistory:
     is_shared = False  # whether several threads have called it
     is_stateless = False  # whether it is known to change nothing
     fingerprint: Fingerprint | None = None  # of its state at the latest look
+    _is_training = False
     _hook_count = _changes = _quiet = 0
 
     def __init__(self) -> None:
@@ -46,13 +47,18 @@ class ModelHistory:
     def note_kind(self, kind: int, needs_nothing: bool) -> None:
         put_bounded(self._kinds, kind, needs_nothing, _MAX_KINDS)
 
-    def wants_a_look(self) -> bool:
-        """Whether to take its fingerprint before and after this call."""
+    def wants_a_look(self, records_graph: bool) -> bool:
+        """Whether to take the model's fingerprint before and after this call. Training makes all that is known void."""
+        was_training, self._is_training = self._is_training, records_graph
+        if records_graph or was_training:
+            self.is_stateless, self.fingerprint, self._quiet = False, None, 0
+            return False
         is_known = self.is_stateless and self._hook_count == torch_private.users_hook_count()
         return self._changes < _MAX_CHANGES and not (is_known and self.calls % LOOK_EVERY)
 
     def note_look(self, before: Fingerprint, after: Fingerprint, has_other_effects: bool) -> None:
         hook_count = torch_private.users_hook_count()
-        is_quiet = self.fingerprint == before == after and self._hook_count == hook_count and not has_other_effects
+        is_as_left = self.fingerprint is None or (self.fingerprint, self._hook_count) == (before, hook_count)
+        is_quiet = is_as_left and before == after and not has_other_effects
         self._changes, self._quiet = (self._changes, self._quiet + 1) if is_quiet else (self._changes + 1, 0)
         self.fingerprint, self._hook_count, self.is_stateless = after, hook_count, self._quiet >= QUIET_CALLS

@@ -98,7 +98,7 @@ class ModelCall:
             self.retry_blocker = "this call has given a lazy module its weights"
             return
         try:
-            looks = not self.records_graph and history.wants_a_look()
+            looks = history.wants_a_look(self.records_graph)
             random = RandomState.capture(history.python_random or self.is_examined or looks)
             self.rollback = Rollback(Snapshot(self.index), self.state, random)
             if self.records_graph:

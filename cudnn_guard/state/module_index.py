@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from cudnn_guard.state.history import ModelHistory
 from cudnn_guard.state.history import is_due as is_due
 from cudnn_guard.state.weak import WeakIdDict
 
-_DEREFERENCE = weakref.ref.__call__
+_DEREFERENCE, _LEARNS, _IS_LEAF = weakref.ref.__call__, attrgetter("requires_grad"), attrgetter("is_leaf")
 # These hooks are part of how the model is defined, as weight norm's is.
 _DEFINING_HOOKS = ("torch.nn.utils.", "torch.ao.", "transformers.utils.", "accelerate.", "cudnn_guard.")
 _MAY_HOLD_STATE = (list, dict, deque, set, tuple, Tensor, type(None))
@@ -67,7 +68,7 @@ class ModuleIndex:
 
     def parameters(self) -> list[Tensor]:
         """Those that learn."""
-        return [weight for weight in self.weights() if weight.requires_grad and weight.is_leaf]
+        return list(filter(_IS_LEAF, filter(_LEARNS, self.weights())))
 
     def weights(self) -> list[Tensor]:
         tables = map(torch_private.own_parameters, alive(self.weighted))

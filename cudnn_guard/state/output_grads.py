@@ -55,6 +55,7 @@ def await_backward(call: ModelCall, output: Any, pending: PendingCalls) -> None:
         outputs = outputs[:1]
     if given and call.state.versions.changed():  # an input that was changed in place leads to this call's nodes
         call.retry_blocker, call.arguments, call.rollback, given = call.retry_blocker or CHANGED, ((), {}), None, set()
+        del call.state
     hook = OutputGradHook(len(outputs))
     if outputs and tensors.is_plain(outputs[0]):
         call.sample = Sample(outputs[0])

@@ -1,6 +1,7 @@
 """What works outside a guard works inside it, and nothing is left behind."""
 
 import asyncio
+import contextlib
 import contextvars
 import copy
 import gc
@@ -17,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention.bias import causal_lower_right
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.testing import inject
@@ -57,6 +59,46 @@ def test_torch_is_as_it_was_afterwards(form, fault):
     with inject(fault, layer=model[4]), pytest.raises(RuntimeError) if fault == "out_of_memory" else torch.no_grad():
         Guarding(form)(lambda: model(images()[0]))
     assert torch_state() == before
+
+
+@pytest.mark.parametrize("change", ["begins", "ends"])
+def test_a_guard_may_begin_or_end_while_an_optimizer_loops_over_its_hooks(change):
+    """As another thread's may."""
+    before, seen, guards = torch_state(), [], contextlib.ExitStack()
+    first = guards.close if change == "ends" else lambda: guards.enter_context(safe_cudnn())
+    with guards:
+        guards.enter_context(safe_cudnn() if change == "ends" else contextlib.nullcontext())
+        with (
+            register_optimizer_step_pre_hook(lambda *_: first() and None),
+            register_optimizer_step_pre_hook(lambda *_: seen.append(1)),
+        ):
+            torch.optim.SGD([torch.zeros(1)]).step()
+    assert seen == [1] and torch_state() == before
+
+
+def test_a_compiled_optimizer_step_is_compiled_once():
+    graphs, weight = [], nn.Parameter(torch.zeros(2))
+    optimizer = torch.optim.SGD([weight], lr=1.0, foreach=True)
+    step = cudnn_guard(torch.compile(lambda: optimizer.step(), backend=lambda graph, _: graphs.append(graph) or graph))
+    for _ in range(3):
+        weight.grad = torch.ones(2)
+        step()
+    assert len(graphs) == 1 and weight.tolist() == [-3, -3]
+
+
+def test_a_dispatch_key_that_another_library_has_taken_costs_one_feature():
+    code = """
+import torch
+theirs = torch.library.Library("_", "IMPL", "TESTING_ONLY_GenericMode")
+theirs.m.fallback_fallthrough()
+from cudnn_guard import safe_cudnn
+with safe_cudnn():
+    assert torch.nn.Conv1d(1, 1, 1)(torch.ones(1, 1, 1)).shape == (1, 1, 1)
+later = torch.library.Library("_", "IMPL", "TESTING_ONLY_GenericWrapper")
+later.m.fallback_fallthrough()
+"""
+    ended = subprocess.run([sys.executable, "-c", code], check=True, timeout=200, capture_output=True, text=True)
+    assert "does without recovering an operation in place" in ended.stderr
 
 
 def test_importing_the_package_does_not_import_torch():

@@ -95,7 +95,21 @@ class Pure(nn.Module):
         return y + math.sqrt(y.size(1))
 
 
-@pytest.mark.parametrize(("wrapper", "expected"), [(nn.Sequential, False), (Pure, False), (Logging, True)])
+def hooked(hook):
+    def wrap(body):
+        body[2].register_forward_hook(hook)
+        return body
+
+    return wrap
+
+
+SIZES = []
+STEERED, WATCHED = hooked(lambda _, __, y: y * 2), hooked(lambda _, __, y: SIZES.append(len(y)))
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "expected"), [(nn.Sequential, False), (Pure, False), (STEERED, False), (Logging, True), (WATCHED, True)]
+)
 def test_backward_stays_intercepted_only_where_the_model_could_not_run_again(wrapper, expected):
     model, seen = wrapper(convnet()), []
     with safe_cudnn(check_results=False):

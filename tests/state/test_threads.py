@@ -4,6 +4,9 @@ import contextlib
 import queue
 import random
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing import reduction, resource_sharer
 
 import pytest
@@ -28,7 +31,7 @@ def worker(job):
             job()
             requests.task_done()
 
-    thread = threading.Thread(target=serve)
+    thread = threading.Thread(target=serve, name="helper")
     thread.start()
     try:
         yield lambda: (requests.put(True), requests.join())
@@ -51,7 +54,7 @@ def test_its_random_numbers_are_not_drawn_again(draws):
                 output = net(batch)
             meanwhile()
         assert fault.fired and all(len(set(column)) == len(drawn) for column in zip(*drawn, strict=True))
-        assert "another thread" in guard.incidents[0].action if draws else torch.allclose(output, net(batch))
+        assert "another thread (helper)" in guard.incidents[0].action if draws else torch.allclose(output, net(batch))
 
 
 def test_its_entries_in_a_shared_model_stay():
@@ -85,6 +88,31 @@ def test_a_progress_bars_thread_is_no_obstacle():
         output = net(torch.ones(ROWS, 8))
     torch.manual_seed(0)
     assert fault.fired and torch.equal(output, net(torch.ones(ROWS, 8)))
+
+
+@pytest.mark.skipif(not threads._HAS_EXACT_CLOCKS, reason="needs the threads' CPU clocks")
+@pytest.mark.parametrize("has_a_job", [False, True])
+def test_nor_is_a_pool_unless_it_works_meanwhile(has_a_job):
+    def rest(job):
+        pool.submit(job).result()
+        while threads.are_others_running():
+            time.sleep(0.01)
+        time.sleep(0.05)
+
+    def drops(net, hidden):
+        note([], lambda: has_a_job and rest(partial(torch.rand, 1)))
+        return net.drop(hidden)
+
+    net = Net(drops, drop=nn.Dropout())
+    with ThreadPoolExecutor(1, "pool") as pool:
+        rest(int)
+        torch.manual_seed(0)
+        ending = pytest.raises(torch.cuda.OutOfMemoryError) if has_a_job else contextlib.nullcontext()
+        with inject("out_of_memory", layer=net.last, times=1) as fault, safe_cudnn(remedies=SLICES) as guard, ending:
+            output = net(torch.ones(ROWS, 8))
+    torch.manual_seed(0)
+    assert fault.fired
+    assert "(pool_0)" in guard.incidents[0].action if has_a_job else torch.equal(output, net(torch.ones(ROWS, 8)))
 
 
 def test_nor_is_the_one_that_hands_tensors_to_other_processes():
