@@ -1,4 +1,4 @@
-import gc
+import os
 import threading
 
 import pytest
@@ -9,17 +9,16 @@ from cudnn_guard import torch_private
 from cudnn_guard.state import threads
 
 
+def pytest_configure():
+    """Hundreds of processes import the package, and each would compile it anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _quick_collections():
-    """A recovery collects garbage, which takes half a second with all that the tests have imported."""
-    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

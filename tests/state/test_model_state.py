@@ -3,6 +3,7 @@
 import argparse
 import collections
 import copy
+import gc
 import itertools
 import queue
 import random
@@ -191,6 +192,18 @@ def test_a_generator_that_is_first_used_after_the_first_calls_is_drawn_from_once
         return hidden + (np.random.rand() if net.set("calls", net.calls + 1) > LATE else 0)
 
     assert ending(lambda: Net(late, calls=0), Trial(start=LATE)) == "refused"
+
+
+def test_a_dictionary_behind_frozen_objects_is_not_taken_for_a_new_one():
+    def job():
+        net = Net(lambda net, hidden: counts_by_key(net.stats, hidden), stats=SimpleNamespace(state={"count": 0}))
+        gc.freeze()
+        return net
+
+    try:
+        assert ending(job, Trial()) == "refused"
+    finally:
+        gc.unfreeze()
 
 
 def test_an_effect_that_begins_under_micro_batches_happens_once():

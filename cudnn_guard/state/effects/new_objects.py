@@ -10,9 +10,24 @@ import gc
 import threading
 from typing import Any
 
-_lock = threading.RLock()
-_open: list[NewObjects] = []
-_collector_was_on = True
+_OWN_FROZEN = 2**12  # Python 3.12 freezes a few objects by itself
+
+
+class _Collector:
+    """The process's garbage collector, as the open runs share it."""
+
+    def __init__(self) -> None:
+        self.lock, self.runs, self.was_on = threading.RLock(), list[set[int]](), True
+
+    def note_young(self) -> None:
+        with self.lock:
+            young = list(map(id, gc.get_objects(0))) if self.runs else []
+            gc.collect(0)
+            for ids in self.runs:
+                ids.update(young)
+
+
+_collector = _Collector()
 
 
 class NewObjects:
@@ -22,45 +37,35 @@ class NewObjects:
         self._ids: set[int] = set()
 
     def open(self) -> None:
-        global _collector_was_on
-        with _lock:
-            _collector_was_on = _collector_was_on if _open else gc.isenabled()
+        with _collector.lock:
+            _collector.was_on = _collector.was_on if _collector.runs else gc.isenabled()
             older: list[object] = []
-            _note_young()
-            _open.append(self)
+            _collector.note_young()
+            _collector.runs.append(self._ids)
             gc.disable()
             if self.holds(older, set()):
                 raise NotImplementedError("this Python's collector has no generations")
 
     def close(self) -> None:
-        with _lock:
-            if self in _open:
-                _open.remove(self)
-                if _collector_was_on and not _open:
-                    gc.enable()
+        with _collector.lock:
+            before, _collector.runs = _collector.runs, [ids for ids in _collector.runs if ids is not self._ids]
+            if _collector.was_on and before and not _collector.runs:
+                gc.enable()
 
     def holds(self, value: Any, origin: set[str]) -> bool:
-        """`origin`: the kinds of expression that the value may have come from."""
+        """Whether it is new. `origin`: the kinds of expression that it may have come from."""
         if id(value) in self._ids:
             return True
         if gc.is_tracked(value):
-            _note_young()
+            _collector.note_young()
         elif origin == {"display"} or self._has_no_older_owner(value, origin):
             self._ids.add(id(value))
         return id(value) in self._ids
 
     def _has_no_older_owner(self, value: Any, origin: set[str]) -> bool:
-        """For an array, or a dictionary of plain values. Whatever holds a dictionary is known to the collector."""
+        """For an array, or a dictionary of plain values. The collector knows what holds one, unless that is frozen."""
         if type(value) is not dict and not (origin and origin <= {"call", "computed"}):
             return False
         owners = gc.get_referrers(value)
-        _note_young()
-        return all(id(owner) in self._ids for owner in owners)
-
-
-def _note_young() -> None:
-    with _lock:
-        young = list(map(id, gc.get_objects(0))) if _open else []
-        gc.collect(0)
-        for each in _open:
-            each._ids.update(young)
+        _collector.note_young()
+        return all(id(owner) in self._ids for owner in owners) and gc.get_freeze_count() < _OWN_FROZEN
