@@ -1,5 +1,6 @@
 """Whether anything grows with the number of steps."""
 
+import itertools
 import os
 import queue
 import random
@@ -59,6 +60,28 @@ def endurance(budget):
             "gpu_growth_mib": (gpu_after - gpu) / 2**20,
         },
     )
+
+
+class Volumes(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x.flatten(0, 1)[:, None])
+
+
+def server(budget):
+    """No shape comes twice. It runs on the CPU, since cuDNN's own cache of plans would hide the guard's tables."""
+    torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # and so would oneDNN's
+    model, calls = Volumes(nn.Conv2d(1, 2, 1), nn.BatchNorm2d(2)).eval(), min(int(25_000 * budget), 100_000)
+    shapes = random.Random(0).sample(list(itertools.product(range(1, 19), repeat=4)), calls)
+    answer, requests = cudnn_guard(torch.inference_mode()(model.__call__)), map(torch.ones, shapes)
+    tenths = [(seconds(lambda: answer(next(requests)), calls // 10), _memory("cpu")[0] / 2**20) for _ in range(10)]
+    (_, first), (early, filled), (late, last) = tenths[0], tenths[2], tenths[-1]
+    figures = {
+        "last_tenth": late / early,
+        "growth_to_third_tenth_mib": filled - first,
+        "later_growth_mib": last - filled,
+    }
+    yield f"A server, {calls:,} calls of ever new shapes", {"call_ms": late * 1e3, **figures}
 
 
 def _memory(device):

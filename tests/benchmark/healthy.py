@@ -3,11 +3,13 @@
 import statistics
 import tempfile
 import timeit
+from functools import partial
 
 import tenacity
 import torch
 
 from cudnn_guard import Rescue, cudnn_guard
+from cudnn_guard.state.history import LOOK_EVERY
 from tests.benchmark import workloads
 from tests.benchmark.timing import Variant, both_forms, compare, seconds
 
@@ -21,29 +23,31 @@ HEAVY = {
 
 def on_the_cpu(budget):
     torch.set_num_threads(1)
-    for count in (50, 500):
-        yield (
-            f"CPU training, {count} tiny conv + batch norm",
-            compare(both_forms(workloads.tiny_layers(count).step), budget),
-        )
+    yield "CPU training, 50 tiny conv + batch norm", compare(both_forms(workloads.tiny_layers(50).step), budget)
+    yield "CPU inference, 50 tiny conv + batch norm", _inference(workloads.tiny_layers(50), budget)
     empty = {"tenacity": Variant(tenacity.retry(lambda: None)), "decorator": Variant(cudnn_guard(lambda: None))}
     yield "An empty call", compare(empty, budget / 4, count=200)
 
 
-def light_steps():
-    """Those where Python is the bottleneck on this machine."""
-    if not torch.cuda.is_available():
-        yield "CPU training, 50 tiny conv + batch norm", workloads.tiny_layers(50).step
-        return
-    yield "ResNet-50 training, batch 32", workloads.resnet(32).step
-    work = workloads.resnet(1)
-    work.model.eval()
-    yield "ResNet-50 inference, batch 1", work.infer
-
-
 def python_bound(budget):
-    for name, step in light_steps():
-        yield name, compare(both_forms(step), 2 * budget)
+    yield "ResNet-50 training, batch 32", compare(both_forms(workloads.resnet(32).step), 2 * budget)
+    yield "ResNet-50 inference, batch 1", _inference(workloads.resnet(1), 2 * budget)
+
+
+def generate(budget):
+    """The decorator is around `generate`, and the figures are for one token."""
+    torch.set_num_threads(1)
+    model, tokens = workloads.small_llama(), 32
+    prompt = torch.randint(1000, (1, 16), device=model.device)
+    options = {"attention_mask": torch.ones_like(prompt), "min_new_tokens": tokens, "max_new_tokens": tokens}
+    step = partial(model.generate, prompt, do_sample=False, pad_token_id=0, **options)
+    result = compare(both_forms(step), 2 * budget, count=1, warm_up=3)
+    yield "`generate`, each token", {**result, "bare_ms": result["bare_ms"] / tokens}
+
+
+def _inference(work, budget):
+    work.model.eval()
+    return compare(both_forms(work.infer), budget, count=4, warm_up=LOOK_EVERY, by_totals=True)
 
 
 def gpu_bound(budget, compiled=False):

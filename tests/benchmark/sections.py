@@ -2,12 +2,12 @@
 
 from loguru import logger
 
-from tests.benchmark import checks, degraded, endurance, healthy, memory, profile, rivals
+from tests.benchmark import checks, degraded, endurance, healthy, memory, rivals
 
 SECTIONS = {
     "cpu": healthy.on_the_cpu,
     "python-bound": healthy.python_bound,
-    "profile": profile.each_step,
+    "generate": healthy.generate,
     "gpu-bound": healthy.gpu_bound,
     "compiled": healthy.gpu_bound_compiled,
     "rescue": healthy.rescue,
@@ -24,9 +24,10 @@ SECTIONS = {
     "memory-by-hand": memory.written_by_hand,
     "recovery-time": degraded.recovery_time,
     "endurance": endurance.endurance,
+    "server": endurance.server,
     "rivals": rivals.one_fault,
 }
-WITHOUT_A_GPU = ["cpu", "profile", "endurance"]
+WITHOUT_A_GPU = ["cpu", "generate", "endurance", "server"]
 
 
 def jobs(section, budget):

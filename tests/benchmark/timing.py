@@ -17,17 +17,19 @@ class Variant:
 
 
 def seconds(step, count=1):
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    """Without a GPU it is the process's CPU time, which other programs disturb less."""
+    has_gpu = torch.cuda.is_initialized()
+    wait, clock = (torch.cuda.synchronize, time.perf_counter) if has_gpu else (lambda: None, time.process_time)
     wait()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(count):
         step()
     wait()
-    return (time.perf_counter() - start) / count
+    return (clock() - start) / count
 
 
-def compare(variants, budget, count=3, warm_up=3):
-    """Each variant's median ratio to the first, which also runs a second time as "noise"."""
+def compare(variants, budget, count=3, warm_up=3, by_totals=False):
+    """Each variant's median ratio to the first, which also runs again as "noise". Totals count rare costs too."""
     first, *_ = variants
     variants = {**variants, "noise": variants[first]}
     times = {name: [] for name in variants}
@@ -41,6 +43,7 @@ def compare(variants, budget, count=3, warm_up=3):
                 times[name].append(seconds(variants[name].step, count))
         order = [*order[1:], order[0]]
     ratios = {name: statistics.median(map(float.__truediv__, each, times[first])) for name, each in times.items()}
+    ratios = {name: sum(each) / sum(times[first]) for name, each in times.items()} if by_totals else ratios
     return {f"{first}_ms": statistics.median(times[first]) * 1e3, **{n: r for n, r in ratios.items() if n != first}}
 
 

@@ -57,6 +57,17 @@ def gpt2(rows):
     return Workload(model, (tokens,), lambda model, x: model(x, labels=x).loss)
 
 
+def small_llama():
+    """With 12 layers: 125 million weights in bfloat16 on a GPU, and under a million on the CPU."""
+    import transformers
+
+    width, words = (768, 32000) if torch.cuda.is_available() else (64, 1000)
+    sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3, "num_attention_heads": width // 64}
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=words, num_hidden_layers=12, **sizes))
+    return model.to(torch.bfloat16 if torch.cuda.is_available() else torch.float32).eval()
+
+
 def lstm(rows):
     model, x = nn.LSTM(1024, 1024, 4).cuda(), torch.randn(256, rows, 1024, device="cuda")
     return Workload(model, (x,), lambda model, x: model(x)[0].float().square().mean())
