@@ -116,14 +116,13 @@ class Scope:
         finally:
             self.imposed, self.guards_all_ops, self.dry_run = before
 
-    @contextlib.contextmanager
-    def running_backward(self) -> Iterator[None]:
-        """Autograd's threads find the guard here."""
+    def run_backward(self, run: Callable[[], Any]) -> Any:
+        """Run a backward pass, in which autograd's threads find this guard."""
         before = self.in_backward
         try:
             self.in_backward = True
             backward_scopes.append(self)
-            yield
+            return run()
         finally:
             self.in_backward = before
             backward_scopes.remove(self)
@@ -171,8 +170,9 @@ def own() -> Scope | None:
 
 
 def current() -> Scope | None:
-    """A thread with no guard of its own, such as autograd's or DataParallel's, is covered by the latest one."""
-    scope = own()
+    """The guard that covers this code. A thread with none of its own, such as autograd's, has the latest one."""
+    if (scope := innermost.get()) is not None and not scope.open:
+        scope = own()
     if scope is not None and scope.thread == threading.get_ident():
         return scope
     if torch_private.in_backward() and (latest := backward_scopes[-1:]):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -45,8 +46,7 @@ def _guarded(
     if thread_state.in_model or current.in_backward or current.dry_run:
         if backward.accumulates and not current.in_backward:
             _rule_out_second_runs(current, "the model's forward runs a backward pass of its own")
-        with current.running_backward():
-            return engine(roots, *args, **options)
+        return current.run_backward(partial(engine, roots, *args, **options))
     for parent in current.parents_in_other_threads() if current.in_other_thread else ():
         parent.block_steps("a backward pass ran in another thread meanwhile")
     guarded = unseen("watching a backward pass", GuardedBackward, engine, backward, current)
@@ -56,7 +56,8 @@ def _guarded(
     try:
         return guarded.run()
     finally:
-        report.log_held_lines()
+        if report.held_lines:
+            report.log_held_lines()
 
 
 def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -71,8 +71,10 @@ class GuardedBackward:
     def _guarded(self) -> Any:
         scope = self._scope
         try:
-            with self._plans() if cache.owners or scope.imposed else contextlib.nullcontext(), scope.running_backward():
-                return self._run_engine()
+            if not (cache.owners or scope.imposed):
+                return scope.run_backward(self._run_engine)
+            with self._plans():
+                return scope.run_backward(self._run_engine)
         except Exception as error:
             call = self._calls.get(self._latest) if self._latest else None
             if call is not None:
@@ -106,12 +108,14 @@ class GuardedBackward:
         # Compiled code is guarded by the state of the dispatcher, and TorchScript loses the text of errors on the way.
         settled = self._watches_ops and not guarded and not any(call.index.compiled for call in self._calls.values())
         arguments = (backward.roots, backward.grads, backward.keep_graph, backward.create_graph, inputs)
+        intercepted = torch_private.ops_are_intercepted()
         try:
             scope.is_settled = settled
-            with torch_private.intercepting_ops(guarded or settled):
-                return self._engine(*arguments, *backward.more, **backward.options)
+            torch_private.intercept_ops(guarded or settled)
+            return self._engine(*arguments, *backward.more, **backward.options)
         finally:
             scope.is_settled = False
+            torch_private.intercept_ops(intercepted)
 
     def _keeps_gradient(self, hook: OutputGradHook, size: int) -> bool:
         """Whether to hold the gradient at a model's output, from which a failed pass is finished.

@@ -109,8 +109,7 @@ class BackwardTarget(ModelTarget):
         if attempt.fault.kind is FaultKind.MEMORY and not self._backward.keep_graph:
             for node in self._parts.inside.nodes:  # the user's `loss` holds the old activations
                 torch_private.release_saved_tensors(node)
-        with self.scope.running_backward():  # not another backward pass of the user's
-            yield partial(self._run, attempt, self._parts)
+        yield partial(self.scope.run_backward, partial(self._run, attempt, self._parts))  # the same pass to the user
 
     def _run(self, attempt: Attempt, parts: GraphParts) -> None:
         try:
