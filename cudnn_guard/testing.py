@@ -20,6 +20,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.checks import schedule
 from cudnn_guard.environment import health
+from cudnn_guard.memory import reclaim
 from cudnn_guard.state import graphs, tensors, trees
 from cudnn_guard.torch_private import AtenOp
 
@@ -123,6 +124,7 @@ def inject(
         if mode is not None:
             fallback.simulated.append(mode)
             stack.callback(fallback.simulated.remove, mode)
+            stack.callback(reclaim.gpus.pop, torch.device("cpu"), None)
         mode = mode or _Injector(fault, layer is not None, phase, step, times, max_batch, batch_dim, stack)
         stack.enter_context(register_optimizer_step_post_hook(mode.count_step))
         if layer is not None:
@@ -151,6 +153,8 @@ class _Timed(torch_private.DispatchMode):
 
 class _SmallGpu(_Timed):
     """Counts the storages that operations make, for as long as they live. What does not fit asks the fallback."""
+
+    peak = 0.0
 
     def __init__(self, step: int | None, times: int | None, max_bytes: int) -> None:
         super().__init__(step, times)
@@ -186,6 +190,14 @@ class _SmallGpu(_Timed):
         self.on_host()
         return self._max_bytes - self._bytes[False]
 
+    def usage(self) -> tuple[int, int]:
+        return self._max_bytes, self.on_host() + self._bytes[False]
+
+    def move(self, storage: UntypedStorage, to_gpu: bool) -> None:
+        fits = storage.nbytes() <= self.room() if to_gpu else fallback.may_serve(storage.nbytes())
+        if fits and torch_private.storage_address(storage) in self._storages:
+            self._place(storage, not to_gpu)
+
     def holds(self, storage: UntypedStorage) -> bool:
         ref, _, is_on_host = self._storages.get(torch_private.storage_address(storage), (None, 0, False))
         return is_on_host and ref is not None and ref() is storage
@@ -206,6 +218,7 @@ class _SmallGpu(_Timed):
             self._storages[key], self._keys[id(ref)] = (ref, storage.nbytes(), on_host), key
             self._bytes[on_host] += storage.nbytes()
             self.injection.peak_bytes = max(self.injection.peak_bytes, self._bytes[False])
+            self.peak = max(self.peak, sum(self._bytes.values()))
 
     def _forget(self, key: int | None) -> None:
         if key in self._storages:

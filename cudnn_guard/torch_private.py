@@ -15,6 +15,7 @@ from functools import cache, partial
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -355,6 +356,9 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_use_count(storage._cdata)) - 1
 
 
+owners: Callable[[Tensor], int] = _find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
+
+
 def shared_storages() -> set[int]:
     """The `storage_address` of each that was sent to another process."""
     cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
@@ -421,6 +425,24 @@ def eager_stance() -> Iterator[None]:
             _stance_users -= 1
             if not _stance_users:
                 _stance.close()
+
+
+@contextlib.contextmanager
+def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    """Enter that around each product and convolution that Inductor's code leaves to a library."""
+    table = vars(getattr(sys.modules.get("torch._inductor.select_algorithm"), "extern_kernels", _nothing))
+    names = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+    originals = {name: table[name] for name in names if name in table and not isinstance(table[name], partial)}
+
+    def call(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return kernel(*args, **kwargs)
+
+    table.update({name: partial(call, kernel) for name, kernel in originals.items()})
+    try:
+        yield
+    finally:
+        table.update(originals)
 
 
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
@@ -515,6 +537,26 @@ SEES_OPTIMIZERS = hasattr(_optimizers, "_global_optimizer_pre_hooks")
 if not SEES_OPTIMIZERS:
     LOST["seeing optimizer steps, and so calling a step again"] = "torch.optim.optimizer._global_optimizer_pre_hooks"
 
+_GROUP = "_group_tensors_by_device_and_dtype"
+_group_tensors = _find(f"optim.Optimizer.{_GROUP}", "updating weights in chunks")
+
+
+@contextlib.contextmanager
+def regrouping_optimizer_tensors(regroup: Callable[[Any], Any]) -> Iterator[None]:
+    """torch's `foreach` and fused steps loop once over groups of tensors. They get `regroup` of those."""
+
+    def group(*args: Any, **kwargs: Any) -> Any:
+        groups = _group_tensors(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return groups
+        caller = sys._getframe(1)
+        is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
+        return regroup(groups) if is_torchs and caller.f_code.co_name.startswith(("_multi_", "_fused_")) else groups
+
+    with mock.patch.object(Optimizer, _GROUP, staticmethod(group)) if _group_tensors else contextlib.nullcontext():
+        yield
+
+
 # Autograd
 
 _graph_task = _find("_C._current_graph_task_id", "telling a recomputation from a forward pass", lambda: -1)
@@ -600,6 +642,9 @@ def release_recomputation(frame: FrameType) -> None:
 @cache
 def _saved_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+backward_id: Callable[[], int] = _graph_task
 
 
 def in_backward() -> bool:
@@ -922,6 +967,7 @@ _is_dispatched = _find("_C._dispatch_has_kernel", "check_indices", _nothing)
 _key = _parse_key(_KEY_NAME)
 CAN_INTERCEPT_OPS = _key is not None and _IN_PLACE not in LOST
 _libraries: list[Any] = []
+_kernels: dict[tuple[AtenOp, bool], list[Callable[..., Any]]] = {}
 
 intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
 ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
@@ -952,26 +998,35 @@ if _index_key is not None:
     _pass_by(_index_key, _INDEX_KEY_NAME)
 
 
+def _call_kernel(kernel: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return kernel(function, args, kwargs)
+
+
 def add_kernel(
     op: AtenOp, kernel: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any], for_indices: bool = False
 ) -> None:
     """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
 
-    With `for_indices`, the switch is `intercept_indices`.
+    With `for_indices`, the switch is `intercept_indices`. A later kernel is the `function` of an earlier one.
     """
+    kernels = _kernels.setdefault((op, for_indices), [])
+    kernels.append(kernel)
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 
     def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         switch(False)
         try:
-            return kernel(partial(op.redispatch, keys.remove(key)), args, kwargs)
+            function = partial(op.redispatch, keys.remove(key))
+            for later in kernels[:0:-1]:
+                function = partial(_call_kernel, later, function)
+            return kernel(function, args, kwargs)
         except Exception as error:
             _keep_text(error)
             raise
         finally:
             switch(True)
 
-    if CAN_INTERCEPT_OPS and key is not None:
+    if CAN_INTERCEPT_OPS and key is not None and len(kernels) == 1:
         hide_from_dynamo(route.__code__, callees_too=True)
         _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
 

@@ -38,6 +38,7 @@ EXPORT struct state {
   _Atomic int64_t cramped;       // a bit for each that had less than the reserve free when it overflowed
   _Atomic int64_t pages_missed;  // the calls of expandable segments could not be found
   _Atomic int64_t cap[DEVICES], on_device[DEVICES], on_host[DEVICES];
+  _Atomic int64_t peak[DEVICES];  // of both together, since Python last set it
 } state;
 
 typedef struct {  // CUmemAllocationProp
@@ -272,10 +273,16 @@ static bool pin(int64_t size, Entry *entry) {
   return false;
 }
 
+static void note_peak(int device) {
+  int64_t held = state.on_device[device] + state.on_host[device];
+  if (held > state.peak[device]) state.peak[device] = held;
+}
+
 static bool hand_out(Entry entry, int device, int64_t size) {
   entry.size = size, entry.device = device;
   if (!put(&on_host, entry)) return false;
   state.on_host[device] += size;
+  note_peak(device);
   note_overflow(device, size);
   return true;
 }
@@ -335,6 +342,7 @@ EXPORT void note_segment(uintptr_t at, int64_t size, int device) {
   pthread_mutex_lock(&lock);
   if (!find(&on_device, at, 1) && append(&on_device, (Entry){.key = at, .size = size, .device = device}))
     state.on_device[device] += size;
+  note_peak(device);
   pthread_mutex_unlock(&lock);
 }
 

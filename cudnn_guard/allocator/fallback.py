@@ -7,6 +7,7 @@ import enum
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Protocol
 
 import torch
@@ -19,7 +20,8 @@ from cudnn_guard.environment import host_memory
 
 Limit = int | None  # bytes of host memory, as in `host_memory=`
 RESERVE = 384 * 2**20  # of a GPU, for kernels and library handles
-_PER_THREAD_STREAM = 2  # CUDA's handle; torch's pool of streams would need room on the GPU
+STREAM_OF_MOVED = 2  # CUDA's per-thread stream; torch's pool of streams would need room on the GPU
+_CPU = torch.device("cpu")
 _PAGES = {"small": 2 * 2**20, "large": 20 * 2**20}  # of expandable segments
 
 
@@ -35,7 +37,11 @@ class Mode(enum.IntEnum):
 class SimulatedGpu(Protocol):
     """What `testing.inject` puts in the place of a GPU."""
 
+    peak: float
+
     def on_host(self) -> int: ...
+    def usage(self) -> tuple[int, int]: ...
+    def move(self, storage: UntypedStorage, to_gpu: bool) -> None: ...
     def room(self) -> int: ...
     def holds(self, storage: UntypedStorage) -> bool: ...
 
@@ -174,15 +180,39 @@ def cramped() -> list[torch.device]:
     return [torch.device("cuda", index) for index in range(DEVICES) if bits >> index & 1]
 
 
-def move_to_host(storages: Sequence[UntypedStorage]) -> None:
-    """Give storages of one device new memory, as far as the limit allows. No other thread may use them meanwhile."""
-    device = storages[0].device
+def overflowed_devices() -> list[torch.device]:
+    bits = 0 if library is None else library.state.short_gpus
+    return [*(torch.device("cuda", index) for index in range(DEVICES) if bits >> index & 1), *[_CPU] * bool(simulated)]
+
+
+def peak(device: torch.device) -> float:
+    """The most that torch has held for a GPU, there and in host memory together."""
+    if device.type != "cuda":
+        return max((gpu.peak for gpu in simulated), default=0)
+    return 0 if library is None else int(library.state.peak[device.index])
+
+
+def set_peak(device: torch.device, size: float) -> None:
+    for gpu in simulated:
+        gpu.peak = size
+    if library is not None and device.type == "cuda":
+        library.state.peak[device.index] = int(size)
+
+
+def move(storages: Sequence[UntypedStorage], to_gpu: bool, stream: torch.cuda.Stream | None) -> None:
+    """Give storages of one device new memory, as far as there is any. No other thread may use them meanwhile.
+
+    On a stream of its own, no block from torch's cache is handed out, and none of these to a busy tensor later.
+    """
+    if (device := storages[0].device).type != "cuda":
+        for gpu, storage in product(simulated, storages):
+            gpu.move(storage, to_gpu)
+        return
     users = torch.cuda.current_stream(device)
     torch.cuda.synchronize(device)
-    # On a stream of its own, no block from torch's cache is handed out, and none of these to another tensor later.
     with (
-        torch.cuda.stream(torch.cuda.ExternalStream(_PER_THREAD_STREAM, device)),
-        using(Mode.HOST_ONLY),
+        torch.cuda.stream(stream or torch.cuda.ExternalStream(STREAM_OF_MOVED, device)),
+        using(Mode.GPU_ONLY if to_gpu else Mode.HOST_ONLY),
         torch_private.unobserved(),
     ):
         with contextlib.suppress(torch.cuda.OutOfMemoryError):

@@ -44,7 +44,7 @@ class State(ctypes.Structure):
     _fields_ = (
         *((name, c_int64) for name in ("limit", "ranks", "reserve", "buffers", "pinned")),
         *((name, c_int64) for name in ("short_gpus", "cramped", "pages_missed")),
-        *((name, c_int64 * DEVICES) for name in ("cap", "on_device", "on_host")),
+        *((name, c_int64 * DEVICES) for name in ("cap", "on_device", "on_host", "peak")),
     )
 
 

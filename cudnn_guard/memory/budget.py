@@ -5,60 +5,58 @@ from __future__ import annotations
 import math
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from cudnn_guard.memory.saved import Schedule
+from cudnn_guard.memory import planner
+from cudnn_guard.memory.planner import Limit, Policy, Profile
+from cudnn_guard.memory.rates import Rates
 from cudnn_guard.memory.slowdown import Meter
 from cudnn_guard.memory.verification import Trust
 from cudnn_guard.state.weak import WeakIdDict
 
-_MARGIN = 0.03  # of what is saved, against fragmentation
-_CALM_PASSES = 2  # in a row; an optimizer takes its state after the first
-_MAX_MARGINS = 4
+_MARGIN = 0.025  # of the room, against fragmentation
+_MAX_MARGINS = 6
+_STEPS_OF_NEED = 40  # for each of which a policy is worked out once
+_IDLE_PASSES = 32
 _LARGE_INPUTS_ENDED = 60.0  # seconds
 _LEAST_SEGMENT_SHARE = 0.1
 
 
-@dataclass
-class Amounts:
-    """Bytes of saved tensors, by where they go."""
+class Need(NamedTuple):
+    """The room that a pass needs at one place beside its saved tensors. It holds for any input and any free memory."""
 
-    recompute: float = 0.0
-    offload: float = 0.0
-
-
-@dataclass
-class Way:
-    """One way of making room, as the watched passes have learnt it."""
-
-    offloads_first: bool = False
-    amounts: Amounts = field(default_factory=Amounts)
-    segment_share: float = 1 / 3  # of the room, for the tensors that are replayed together
-    schedule: Schedule = field(default_factory=Schedule)
-    milliseconds: float | None = None  # of a pass
+    saved: float  # by then, in bytes for each unit of the input's size
+    spare: float  # bytes
 
 
 @dataclass(eq=False)
 class Budget:
     """What is known of one model in one combination of modes.
 
-    A watched pass makes room whenever an operation fails for lack of it, and tries that operation again. Later passes
-    do as much ahead, and need no watch. Where both recomputing and offloading are needed, both orders are timed.
+    A watched pass makes room whenever an operation fails for lack of it, and tries that operation again. The planner
+    turns what that took into a policy, which later passes follow with no watch.
     """
 
     size: int = 0  # of the largest input
-    total: int = 0  # the bytes saved at that size
-    way: Way = field(default_factory=Way)
+    profile: Profile = field(default_factory=Profile)
+    needs: list[Need] = field(default_factory=list)
+    policy: Policy = field(default_factory=Policy)  # of the latest pass
+    segment_share: float = 1 / 3  # of the room, for the tensors that are replayed together
     chunked: set[object] = field(default_factory=set)  # convolutions, by their shapes
     trust: Trust = field(default_factory=Trust)
-    op_count: int = 0  # of a whole pass
     overwrites: bool = False  # whether a pass has written to what a recipe held
     has_offloaded: bool = False
+    has_recomputed: bool = False
+    has_large_ops: bool = False  # whether a loss or another operation has run in chunks
+    has_asked_for_room: bool = False
     meter: Meter = field(default_factory=Meter)  # of the latest pass that was measured
     plan: weakref.ref[object] | None = None  # that ran the latest pass
-    room: int | None = None  # on the GPU, before a pass, when the way was learnt
+    room: int | None = None  # on the GPU, before a pass, when the convolutions were tried
+    moves: int = 0  # of lasting tensors, before the latest pass
     passes: int = 0
     watched: bool = True  # whether the latest pass is
     ran_short: bool = False  # whether the latest pass has
@@ -66,27 +64,33 @@ class Budget:
     reads_the_host: bool = False  # whether a product or a convolution in it had an operand there
     has_used_the_reserve: bool = False  # in the latest pass
     is_settled: bool = False  # nothing is left to learn or to time
-    is_spent: bool = False  # watched passes have needed nothing
+    is_spent: bool = False  # passes have needed nothing
     told_at: float | None = None  # when the user last heard how slow it is
-    _rival: Way | None = None
-    _calm: int = 0
+    _calm: list[Callable[[], object]] = field(default_factory=list)  # weakly, the watched passes since one ran short
+    _is_learning: bool = True
+    _policies: dict[int, Policy] = field(default_factory=dict)
     _latest_size: int = 0
     _large_at: float = 0.0
+    _idle: int = 0  # passes in a row
     _retries: int | None = None
-    _margins: int = 0
+    _margins: int = 1
 
     @property
     def needs_mode(self) -> bool:
-        """Only the dispatch mode runs chunks and copies operands, and sees how long what has overflowed takes."""
-        return self.watched or bool(self.chunked) or self.reads_the_host or (self.overflows and not self.is_settled)
+        """Only the dispatch mode makes room, and sees how long what has overflowed takes."""
+        return self.watched or (self.overflows and not self.is_settled)
 
-    def begin(self, size: int, device: torch.device | None, measures: bool) -> Amounts:
-        """What the next pass does ahead."""
+    @property
+    def is_at_its_largest(self) -> bool:
+        return self._latest_size >= self.size
+
+    def begin(self, size: int, device: torch.device | None, measures: bool) -> None:
         self._look_back(device)
+        if size > self.size:
+            self.watch()
         if size >= self.size:
-            self._calm *= size == self.size
             self.size, self._large_at = size, time.monotonic()
-        self.watched, self._latest_size, self.passes = self._calm < _CALM_PASSES, size, self.passes + 1
+        self.watched, self._latest_size, self.passes = self._is_learning, size, self.passes + 1
         self.reads_the_host &= not self.watched
         self.has_used_the_reserve = False
         self.ran_short, self.overflows = False, self.overflows and not self.watched
@@ -94,74 +98,75 @@ class Budget:
             self.meter = Meter(device)
         else:
             self.meter.stop()
-        less, amounts = self.total * (1 - size / self.size) if self.size else 0.0, self.way.amounts
-        return Amounts(amounts.recompute - max(0, less - amounts.offload), amounts.offload - less)
+
+    def note_pass(self, saving: object | None) -> None:
+        """A watched pass has shown that it fits only when its graph has ended."""
+        if self.watched:
+            self._calm = [*self._calm[:8], type(None) if saving is None else weakref.ref(saving)]
+
+    def plan_pass(self, room: float, rates: Rates, may_offload: bool) -> tuple[Policy, list[Limit]]:
+        """For the pass that has begun, on a GPU with so many bytes free."""
+        size, profile, usable = self._latest_size, self.profile, room * (1 - _MARGIN * self._margins)
+        limits = [Limit(each.saved * size, usable - each.spare) for each in self.needs]
+        scale, absent = size / profile.size, planner.must_be_absent(limits, math.inf)
+        self.policy = Policy()
+        if absent > 0 and profile.total and scale:
+            key = min(_STEPS_OF_NEED, math.ceil(_STEPS_OF_NEED * absent / scale / profile.total))
+            if key not in self._policies:
+                more = key / _STEPS_OF_NEED * profile.total - absent / scale
+                theirs = [Limit(each.saved / scale, each.resident / scale - more) for each in limits]
+                self._policies[key] = planner.choose(profile, theirs, rates, may_offload)
+            self.policy = self._policies[key].scaled(scale)
+        return self.policy, limits if absent > 0 else []
+
+    def note_need(self, need: Need) -> None:
+        """A pass has run short, and made room."""
+        self.needs = [need, *(each for each in self.needs if each.saved > need.saved or each.spare > need.spare)]
+        self.ran_short = True
+        self._policies.clear()
+
+    def note_profile(self, profile: Profile) -> None:
+        if profile.size >= self.profile.size or not self.profile.total:
+            self.profile = profile
+            self._policies.clear()
 
     def watch(self, from_scratch: bool = False) -> None:
-        self._calm, self._latest_size, self.is_spent, self.watched = 0, 0, False, True
+        self._calm, self._is_learning, self._idle, self.is_spent, self.watched = [], True, 0, False, True
         if from_scratch:
-            self.way, self.chunked, self._rival, self._margins = Way(), set(), None, 0
-            self.ran_short = self.is_settled = False
+            self.needs, self.chunked, self._margins, self.segment_share = [], set(), 1, Budget.segment_share
+            self.ran_short = self.is_settled = self.has_asked_for_room = False
 
-    @property
-    def is_on_trial(self) -> bool:
-        """Whether the other order is being timed. Its failure says nothing against the plan."""
-        return self._rival is not None and self.way.offloads_first and not self.is_settled
-
-    def end_trial(self) -> None:
-        if self.is_on_trial and self._rival is not None:
-            self.way = self._rival
-
-    @property
-    def is_at_its_largest(self) -> bool:
-        return self._latest_size >= self.size
-
-    def note_overflow(self) -> None:
-        """A pass that was thought to fit has not."""
-        if not (self.watched or self.overflows):
+    def note_overflow(self) -> bool:
+        """Returns whether the pass was thought to fit, so that a watch may find the cure."""
+        if is_news := not (self.watched or self.overflows):
+            self._margins = min(_MAX_MARGINS, self._margins + 1)
             self.watch()
+        return is_news
 
     def shrink_segments(self) -> None:
-        if self.way.segment_share > _LEAST_SEGMENT_SHARE:
-            self.way.segment_share *= 0.7
+        if self.segment_share > _LEAST_SEGMENT_SHARE:
+            self.segment_share *= 0.7
             self.ran_short = True
 
     def _look_back(self, device: torch.device | None) -> None:
+        self.trust.has_ended |= any(each() is None for each in self._calm)
         if self.ran_short:
-            self._calm, self._retries = 0, None
-            self._add_margin()
-        elif self.watched and self._latest_size:
-            self._calm, self._retries = self._calm + 1, None
-            representative = self.is_at_its_largest or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
-            needless = self.way.amounts == Amounts() and not (self.overflows or self.chunked)
-            self.is_spent = self._calm >= _CALM_PASSES and representative and needless
-        elif not self.watched and not self.is_settled:
-            self._choose_way()
-        elif not self.watched and device is not None and self._margins < _MAX_MARGINS and not self.way.amounts.offload:
-            # A pass that fits only after the allocator has flushed its cache is slow.
-            before, self._retries = self._retries, torch.cuda.memory_stats(device).get("num_alloc_retries", 0)
-            if before is not None and self._retries != before:
-                self._add_margin()
-            self._margins += before is not None and self._retries == before
-
-    def _choose_way(self) -> None:
-        way, rival = self.way, self._rival
-        way.milliseconds = self.meter.milliseconds() if self._latest_size == self.size else None
-        if rival is None and way.milliseconds and way.amounts.offload and way.amounts.recompute:
-            self.way, self._rival = Way(offloads_first=True), way
             self.watch()
-            return
-        if rival and rival is not way and (rival.milliseconds or 0) <= (way.milliseconds or math.inf):
-            self.way = rival  # one more pass measures it for the report
+        if self._is_learning:
+            self._is_learning, self._retries = all(each() is not None for each in self._calm), None
         else:
             self.is_settled = True
+            self._mind_retries(device)
+        is_idle = not (self.policy.recompute or self.policy.offload or self.overflows or self.chunked)
+        self._idle = self._idle + 1 if is_idle and not self._is_learning else 0
+        is_typical = self.is_at_its_largest or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
+        self.is_spent = is_typical and self._idle > (_IDLE_PASSES if self.needs else 1)
 
-    def _add_margin(self) -> None:
-        amounts = self.way.amounts
-        if self._margins < _MAX_MARGINS and (amounts.offload or amounts.recompute):
-            self._margins += 1
-            amounts.offload += _MARGIN * self.total * bool(amounts.offload)
-            amounts.recompute += _MARGIN * self.total * (not amounts.offload)
+    def _mind_retries(self, device: torch.device | None) -> None:
+        """A pass that fits only after the allocator has flushed its cache is slow."""
+        if device is not None and self.needs and self._margins < _MAX_MARGINS and not self.overflows:
+            before, self._retries = self._retries, torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"]
+            self._margins += before is not None and self._retries != before
 
 
 _budgets: WeakIdDict[dict[object, Budget]] = WeakIdDict()

@@ -26,7 +26,18 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
-from cudnn_guard.memory import forward_pass, fragmentation, limits, overflow, plan, reclaim, watch
+from cudnn_guard.memory import (
+    forward_pass,
+    fragmentation,
+    kernels,
+    limits,
+    movable,
+    optimizer_step,
+    overflow,
+    plan,
+    reclaim,
+    watch,
+)
 from cudnn_guard.memory.plan import LaterCalls, MemoryPlan
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
@@ -56,7 +67,7 @@ def before_leaving(scope: Scope) -> None:
 def after_leaving(scope: Scope) -> None:
     if (current := forward_pass.opened.current) is not None and current.scope is scope:
         current.end()
-    if not open_scopes and (_is_short() or fragmentation.holders):
+    if not open_scopes and (_is_short() or fragmentation.holders or reclaim.gpus):
         overflow.pending.clear()
         unseen(_DOING, reclaim.after_the_last_guard)
 
@@ -65,20 +76,25 @@ def before_model(scope: Scope) -> None:
     forward_pass.end_open()
     if fragmentation.holders:
         unseen(_DOING, reclaim.after_ended_plans)
-    if _is_short() and not scope.dry_run:
-        unseen(_DOING, _between_passes, scope)
 
 
 def run_model(target: ModelTarget) -> Any:
     call, scope = target.call, target.scope
+    is_short = _is_short() or bool(reclaim.gpus)
+    if is_short and not scope.dry_run:
+        unseen(_DOING, _between_passes, scope, call.module)
     if call.records_graph and id(call.module) not in _thread.trained:
         put_bounded(_thread.trained, id(call.module), weakref.ref(call.module), limit=16)
-    was_full = fallback.on_host() > 0 and bool(unseen(_DOING, _is_full, target))
+    was_full = is_short and bool(unseen(_DOING, _is_full, target))
     try:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
                 return target.run()
-        output = target.run()
+        if (is_short or fragmentation.holders) and _needs_kernels():
+            with kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code():
+                output = target.run()
+        else:
+            output = target.run()
     except Exception as error:
         _forget_if_in_vain(error)
         raise
@@ -94,7 +110,11 @@ def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
     if passes and (torch_private.CAN_READ_SAVED_TENSOR_HOOKS or not is_inside):
         forward_pass.end_open()
     try:
-        with limits.for_backward(scope), plan.for_backward(scope, passes) if passes else contextlib.nullcontext():
+        with (
+            limits.for_backward(scope),
+            plan.for_backward(scope, passes) if passes else contextlib.nullcontext(),
+            kernels.switched_on() if (passes or _is_short()) and _needs_kernels() else contextlib.nullcontext(),
+        ):
             yield
     except Exception as error:
         _forget_if_in_vain(error)
@@ -114,15 +134,21 @@ def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
 def before_update(optimizer: Optimizer) -> None:
     if forward_pass.passes:
         forward_pass.before_update(optimizer)
+    if reclaim.gpus:
+        optimizer_step.begin()
 
 
 def after_update(scope: Scope) -> None:
-    if _without_a_model.entries:
-        unseen(_DOING, _begin_without_a_model, scope)
+    if _is_short() or _without_a_model.entries:
+        unseen(_DOING, _after_update, scope)
 
 
 def _is_short() -> bool:
     return bool(fallback.pinned() or overflow.pending)
+
+
+def _needs_kernels() -> bool:
+    return fallback.on_host() > 0 or watch.has_chunked_convolutions()
 
 
 def _forget_if_in_vain(error: Exception) -> None:
@@ -130,26 +156,33 @@ def _forget_if_in_vain(error: Exception) -> None:
         overflow.forget()
 
 
-def _between_passes(scope: Scope) -> None:
-    reclaim.look(may_move=not _thread.trained and scope.settings.host_limit != 0)
+def _between_passes(scope: Scope, model: Module) -> None:
     overflow.tell(scope)
+    movable.note_call(model)
+    reclaim.look(may_move=not _thread.trained and scope.settings.host_limit != 0)
     if not _thread.trained:  # otherwise it may have been a loss, which backward answers
         overflow.forget()
 
 
 def _is_full(target: Target) -> bool:
     """Whether lasting tensors have filled the GPU, so that no smaller batch would fit either."""
-    return fallback.on_host() > plan.room_for(target)
+    return fallback.on_host() > 0 and fallback.on_host() > (reclaim.room_on(target.gpu() or torch.device("cpu")) or 0)
 
 
 def _after_model(target: ModelTarget, was_full: bool) -> None:
     call, scope = target.call, target.scope
     overflow.tell(scope, call.module, call.records_graph)
     own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
-    if was_full:
-        reclaim.want_room(target.gpu(), overflow.pending_bytes())
     _answer(scope, [own], call.records_graph)
     _report_first_use(scope, [call.module])
+
+
+def _after_update(scope: Scope) -> None:
+    optimizer_step.has_overflowed |= not _thread.trained and overflow.pending_bytes() > 0
+    if _without_a_model.get(scope.site):
+        forward_pass.end_open()
+        reclaim.look(may_move=scope.settings.host_limit != 0)
+        _begin_without_a_model(scope)
 
 
 def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) -> None:
@@ -178,9 +211,9 @@ def _answer(scope: Scope, targets: Sequence[Target], training: bool) -> None:
 def _report_first_use(scope: Scope, owners: list[object]) -> None:
     for budget in (budget for owner in owners for budget in budgets.all_of(owner)):
         found = budget.plan() if budget.plan else None
-        if isinstance(found, MemoryPlan) and found.recomputes and budget.way.amounts.recompute:
+        if isinstance(found, MemoryPlan) and found.recomputes and budget.has_recomputed:
             report.first_use(found, scope)
-        if budget.way.amounts.offload and not budget.is_spent:
+        if budget.policy.offload and not budget.is_spent:
             overflow.remind(scope)
 
 

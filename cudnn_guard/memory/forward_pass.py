@@ -1,4 +1,4 @@
-"""One forward pass that keeps less for backward: it drops its earliest saved tensors, and offloads the next ones.
+"""One forward pass that keeps less for backward: it drops some saved tensors and offloads others, as planned.
 
 A pass begins with a model's call and goes on through the loss, until backward or the next model begins. Its modes and
 hooks lie beneath the user's, so that it need not end where a `with` block does.
@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,13 +21,28 @@ from torch.optim import Optimizer
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import Scope
-from cudnn_guard.memory import overflow, replay
-from cudnn_guard.memory.budget import Amounts, Budget
-from cudnn_guard.memory.replay import Recorder, Value
-from cudnn_guard.memory.saved import KeptTensor, SavedTensor, SavedTensors, unpack
+from cudnn_guard.memory import overflow, planner, replay
+from cudnn_guard.memory.budget import Budget, Need
+from cudnn_guard.memory.planner import Candidate, Limit, Policy, Profile
+from cudnn_guard.memory.rates import Rates
+from cudnn_guard.memory.recorder import Recorder
+from cudnn_guard.memory.replay import Value
+from cudnn_guard.memory.saved import KeptTensor, SavedStorage, SavedTensor, SavedTensors, unpack
 
-_SLACK = 0.02  # of what is saved, so that a pass fails only a few times
+_SLACK = 0.04  # of what is saved, so that a pass fails only a few times
+_RECENT = 12  # saved tensors; the program lets go of most soon, so the others are looked at less often
 _MANY_OPS = 200  # fewer are not worth the risk of missing a write
+
+
+class Setting(NamedTuple):
+    """What a pass finds when it begins."""
+
+    size: int  # of its input
+    room: float  # the bytes that are free on the GPU
+    grads: int  # the bytes that gradients will take of those
+    recomputes: bool
+    host_limit: fallback.Limit
+    rates: Rates
 
 
 class _Open(threading.local):
@@ -44,29 +59,45 @@ _open_count = 0
 
 
 class ForwardPass(SavedTensors):
-    """The saved tensors of one pass, and the choice of which to give up. Its graph keeps it alive."""
+    """The saved tensors of one pass, which it gives up as the policy says, and beyond that if it must.
+
+    Its graph keeps it alive.
+    """
 
     scope: Scope | None = None  # while it is open
     has_had_modes = False
+    is_behind = False  # whether more should have left by now
     _has_hooks = False
     _has_shrunk = False
+    _looked_at = 0  # the save at which it last looked everywhere
+    _dearest = 0  # the bytes that were dropped at nearly the policy's price
 
     def __init__(
-        self, device: torch.device, budget: Budget, ahead: Amounts, room: float, records: bool, limit: fallback.Limit
+        self, device: torch.device, budget: Budget, policy: Policy, limits: list[Limit], setting: Setting
     ) -> None:
-        super().__init__(device, budget.meter, budget.way.schedule, budget.trust, limit)
-        self.budget, self._ahead, self._way, self._watched = budget, ahead, budget.way, budget.watched
-        self._is_largest, self.thread, self._offloads = budget.is_at_its_largest, threading.get_ident(), limit != 0
-        self._recorder = Recorder(device, room, self._way.segment_share)
+        super().__init__(device, budget.meter, limits, budget.trust, setting.host_limit)
+        self.budget, self._policy, self._setting, self._watched = budget, policy, setting, budget.watched
+        self.thread, self._offloads = threading.get_ident(), setting.host_limit != 0
+        room = max(setting.room - setting.grads, setting.room / 4)
+        self._recorder = Recorder(device, room, budget.segment_share, policy, setting.rates, self._watched)
         self._modes: list[torch_private.DispatchMode] = []
-        self._sees_ops = not math.isinf(ahead.offload)  # which is asked of a model that cannot be watched
-        self._records = records and self._sees_ops and (self._watched or ahead.recompute > 0)
+        self._sees_ops = not math.isinf(policy.offload)  # which is asked of a model that cannot be watched
+        self._records = setting.recomputes and self._sees_ops and (self._watched or policy.recompute > 0)
         self._smallest = replay.SMALLEST.get(device.type, math.inf)
+        self._worth_copying = planner.least_worth_copying(setting.rates)
+        self._least_resident = min((each.resident for each in limits), default=math.inf)
+        self._profile = Profile(setting.size)
         self._in_use: list[weakref.ref[Value]] = []  # by the program
+        self._seldom: list[weakref.ref[Value]] = []  # perhaps too, but not worth a look at each save
         self._free: list[weakref.ref[Value]] = []  # but still on the device
         self._stack = contextlib.ExitStack()
 
-    def begin(self, scope: Scope, watch: torch_private.DispatchMode | None) -> None:
+    def begin(
+        self,
+        scope: Scope,
+        watch: torch_private.DispatchMode | None,
+        around: contextlib.AbstractContextManager[None] | None = None,
+    ) -> None:
         global _open_count
         end_open()
         with _lock:
@@ -82,6 +113,8 @@ class ForwardPass(SavedTensors):
         if self._modes:
             self.has_had_modes = True
             self._stack.enter_context(torch_private.eager_stance())
+        if around is not None:
+            self._stack.enter_context(around)
         for mode in self._modes:  # each goes beneath the one before
             mode.insert()
         self._hooks, self._has_hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, unpack), True
@@ -108,33 +141,37 @@ class ForwardPass(SavedTensors):
 
     def settle(self) -> None:
         """The model's part of the pass has ended, or all of it."""
-        with self.lock:
+        with self.lock, torch_private.unobserved():
             self.look()
-            self.release_due(everything=True)
-        if self._watched and self._is_largest and self.saves:
-            self.budget.total, self.budget.op_count = self.total, self._recorder.count
+        if self._watched and self.saves:
+            profile, recorder = self._profile, self._recorder
+            profile.total, profile.ops, profile.milliseconds = self.total, recorder.count, recorder.milliseconds
+            self.budget.note_profile(profile)
         self.budget.overwrites |= self._recorder.has_copied
+        self.budget.has_recomputed |= self.dropped > 0
 
     def can_relieve(self) -> bool:
         with self.lock:
             self.look()
-            return self.has_copies() or any(
-                (value := ref()) and value.saved and (self._offloads or self.can_drop(value)) for ref in self._free
-            )
+            found = (value for ref in self._free if (value := ref()) and value.saved and value.data is not None)
+            return self.has_copies() or any(self._offloads or self.can_drop(value) for value in found)
 
     def relieve(self, amount: int, offloading: bool) -> bool:
         """Free about so many bytes now, and have later passes do so ahead."""
         if not self._recorder.is_on_own_stream():
             return False
-        amount += int(_SLACK * self.total) + 1
-        means = [self._drop_now, *([self._offload_now] if self._offloads and offloading else ())]
         with self.lock, torch_private.unobserved():
             self.look()
-            freed = self.release(amount) or any(
-                each(amount) for each in means[:: -1 if self._way.offloads_first else 1]
-            )
-        self.budget.ran_short |= bool(freed)
-        return bool(freed)
+            if self.has_replayed and not (self._has_shrunk or any(map(self.can_drop, self._candidates()))):
+                self._has_shrunk = True  # a replay needs too much at once
+                self.budget.shrink_segments()
+            if not self._give_up(amount + _SLACK * self.total + 1, offloading):
+                return False
+            self.budget.has_recomputed |= self.dropped > 0
+            limit, setting = Limit(self.unread, self.unread - self.absent), self._setting
+            self.limits, self._least_resident = [limit, *self.limits], min(self._least_resident, limit.resident)
+            self.budget.note_need(Need(limit.saved / max(setting.size, 1), setting.room - limit.resident))
+        return True
 
     def before_write(self, weights: list[Tensor]) -> None:
         with self.lock:
@@ -145,40 +182,45 @@ class ForwardPass(SavedTensors):
         self.saves += 1
         if type(tensor) is Parameter or self.scope is None:
             return KeptTensor(tensor)
-        plain = torch_private.as_kernels_see(tensor)
+        plain = tensor if type(tensor) is Tensor else torch_private.as_kernels_see(tensor)
         if type(plain) is not Tensor or not replay.is_bytes_alone(plain):
             return KeptTensor(tensor)
         with torch_private.unobserved():
             if (storage := plain.untyped_storage()).nbytes() < self._smallest:
                 return KeptTensor(plain)
-            if plain.device != self.device or replay.is_weight(plain) or not self._recorder.is_on_own_stream():
+            if replay.is_weight(plain) or plain.device != self.device or not self._recorder.is_on_own_stream():
                 return KeptTensor(plain)
             value = self._recorder.hold(storage)
             if value.saved is None:
                 self.note_held(value)
-            if not value.saved.views:
-                value.saved.place = self.saves
-            saved = SavedTensor(plain, value)
-            if not self._modes or self._modes[0] is not self._recorder:  # which looks at each operation
-                self.look()
-            self.release_due(everything=math.isinf(self._ahead.offload))  # with no watch, nothing learns a schedule
-        is_done = not (self._watched or self._recorder.is_recording) and self.offloaded >= self._ahead.offload
-        if is_done and self._may_stop_at(tensor):
+            is_new, saved = not value.saved.views, SavedTensor(plain, value)
+            if not is_new:
+                return saved
+            value.saved.place, value.saved.unread = self.saves, value.nbytes
+            self.total, self.unread = self.total + value.nbytes, self.unread + value.nbytes
+            if self._in_use or self.unread > self._least_resident:
+                self.look(everywhere=False)
+        is_done = self._modes and not (self._watched or self._recorder.is_recording)
+        if is_done and self._modes[0] is self._recorder and self._may_stop_at(tensor):
             self._stop_early()
         return saved
 
     def note_held(self, value: Value) -> None:
-        self.look_after(value, self.saves + 0.5)
-        self._in_use.append(weakref.ref(value))
+        value.saved = SavedStorage(self, self.saves + 0.5)
+        is_for_the_host = self.offloaded < self._policy.offload and value.nbytes >= self._worth_copying
+        is_wanted = self._watched or is_for_the_host or value.call is not None
+        (self._in_use if is_wanted else self._seldom).append(weakref.ref(value))
 
-    def _newly_free(self) -> list[weakref.ref[Value]]:
-        found, waiting = [], []
+    def _newly_free(self, everywhere: bool) -> list[Value]:
+        found, waiting = [], list[weakref.ref[Value]]()
+        if everywhere:
+            self._in_use, self._seldom = self._seldom + self._in_use, []
         for ref in self._in_use:
             if (value := ref()) is not None and value.saved is not None and value.data is not None:
                 if not self.is_free(value):
-                    waiting.append(ref)
+                    (waiting if self.saves < value.saved.place + _RECENT else self._seldom).append(ref)
                 elif self._may_leave(value):
-                    found.append(ref)
+                    found.append(value)
         self._in_use = waiting
         return found
 
@@ -189,57 +231,72 @@ class ForwardPass(SavedTensors):
         is_elsewhere = elsewhere and torch_private.storage_address(value.data) in elsewhere
         return value.data.resizable() and not (is_elsewhere or any(map(KeptTensor.has_changed, value.saved.views)))
 
-    def look(self) -> None:
-        """Give up what the program has let go of, as far as earlier passes have shown a need."""
-        ahead = self._ahead
-        for ref in self._newly_free() if self._in_use and self._recorder.is_on_own_stream() else ():
-            value = ref()
-            assert value is not None
-            if self.dropped < ahead.recompute and self.can_drop(value):
-                self.drop(value)
-            elif not (self._offloads and self.offloaded < ahead.offload and self._offload(value)):
-                self._free.append(ref)
-                value.call = value.call if self._watched else None
-        if self._recorder.is_recording and not self._watched and self.dropped >= ahead.recompute:
+    def look(self, everywhere: bool = True) -> None:
+        """Give up what the program has let go of, as far as the policy and the limits ask."""
+        if not self._recorder.is_on_own_stream():
+            return
+        may_miss = self.unread - self.absent > self._least_resident
+        missing = planner.must_be_absent(self.limits, self.unread) if may_miss else 0.0
+        if missing > self.absent and self.has_copies() and self.scope is not None:
+            self.release(missing - self.absent)
+        if self.saves > self._looked_at + 4 * _RECENT and (self._watched or self._recorder.is_recording):
+            everywhere, self._looked_at = True, self.saves
+        for value in self._newly_free(everywhere or missing > self.absent):
+            self._follow_policy(value)
+        if missing > self.absent and self.scope is not None:
+            self._give_up(missing - self.absent, offloading=True)
+        self.is_behind = missing > self.absent
+        if self._recorder.is_recording and not self._watched and self.dropped >= self._policy.recompute:
             self._recorder.stop_recording()
 
-    def _drop_now(self, amount: int) -> int:
-        before = self.dropped
-        for value in self._candidates():
-            if self.dropped - before < amount and self.can_drop(value):
-                self.drop(value)
-        self._way.amounts.recompute += self.dropped - before
-        if self.dropped == before and self.has_replayed and not self._has_shrunk:  # a replay needs too much at once
-            self._has_shrunk = True
-            self.budget.shrink_segments()
-        return self.dropped - before
+    def _follow_policy(self, value: Value) -> None:
+        policy, price = self._policy, self._recorder.price_of(value)
+        if price < math.inf and not self.can_drop(value):
+            price = math.inf
+        if price < math.inf and self._watched:
+            self._profile.candidates.append(Candidate(self.total, value.nbytes, value.cost))
+        is_dearest = policy.is_near_the_price(price)
+        is_wanted = self.dropped < policy.recompute and not (is_dearest and self._dearest >= policy.dearest)
+        if is_wanted and price <= policy.price and price < math.inf:
+            self._dearest += (value.nbytes - value.cost.held) * is_dearest
+            self.drop(value)
+        elif not (self.offloaded < policy.offload and value.nbytes >= self._worth_copying and self._offload(value)):
+            self._free.append(weakref.ref(value))
 
-    def _offload_now(self, amount: int) -> int:
-        before = self.offloaded
-        with self.meter.setting_up():
-            for value in self._candidates():
-                if self.offloaded - before >= amount or not self._offload(value):
-                    break
-        self._way.amounts.offload += self.offloaded - before
-        return self.release(self.offloaded)
+    def _give_up(self, amount: float, offloading: bool) -> bool:
+        """What the host has already, then the cheapest to recompute, then the earliest. Returns whether any went."""
+        before, goal, may_offload = self.absent, self.absent + amount, self._offloads and offloading
+        self.release(amount)
+        found = self._candidates() if self.absent < goal and self._free else []
+        most = planner.price_of_offloading(self._setting.rates) if self._offloads else math.inf
+        for value in sorted(filter(self.can_drop, found), key=self._recorder.price_of):
+            if self.absent < goal and self._recorder.price_of(value) <= most:
+                self.drop(value)
+        for value in found:
+            if self.absent < goal and value.data is not None and may_offload and self._offload(value):
+                self.release(value.nbytes)
+        for value in found:
+            if self.absent < goal and value.data is not None and self.can_drop(value):
+                self.drop(value)
+        return self.absent > before
 
     def _offload(self, value: Value) -> bool:
-        is_done = self.offload(value)
+        is_done = self._offloads and self.offload(value)
         if is_done and not self.budget.has_offloaded:
             self.budget.has_offloaded = True
             overflow.note(value.nbytes, self.thread)
         return is_done
 
-    def _candidates(self) -> Iterator[Value]:
+    def _candidates(self) -> list[Value]:
         found = [value for ref in self._free if (value := ref()) and value.saved and value.data is not None]
         found = [value for value in found if value.saved.host is None and value.saved.original is None]
         self._free = list(map(weakref.ref, found))
-        return (value for value in found if value.saved.is_waiting and self.is_free(value))
+        return [value for value in found if value.saved.is_waiting and self.is_free(value)]
 
     def _may_stop_at(self, tensor: Tensor) -> bool:
         """Only when an operation saves its output: before it has run, the dispatcher counts on the mode."""
         budget, node = self.budget, tensor.grad_fn
-        if budget.overwrites or self._recorder not in self._modes or budget.op_count < self._recorder.count + _MANY_OPS:
+        if budget.overwrites or budget.profile.ops < self._recorder.count + _MANY_OPS:
             return False
         is_output = node is not None and torch_private.node_number(node) + 1 == torch_private.next_node_number()
         return is_output and not torch_private.is_tracing() and self._recorder in torch_private.active_modes()
@@ -248,7 +305,7 @@ class ForwardPass(SavedTensors):
         """The rest of the pass runs at full speed."""
         self._modes.remove(self._recorder)
         self._recorder.remove()
-        if self._ahead.offload <= 0 and torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
+        if self._policy.offload <= 0 and not self.is_behind and torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
             self._remove_hooks()
 
     def _stop_recording(self) -> None:
@@ -279,8 +336,8 @@ def of_thread(thread: int) -> list[ForwardPass]:
 
 
 def relieve(amount: int, thread: int, offloading: bool = True) -> bool:
-    """Ask that thread's passes for room, the oldest first."""
-    return any(each.relieve(amount, offloading) for each in of_thread(thread))
+    """Ask that thread's passes for room, the newest first: it has begun with the least."""
+    return any(each.relieve(amount, offloading) for each in reversed(of_thread(thread)))
 
 
 def before_update(optimizer: Optimizer) -> None:

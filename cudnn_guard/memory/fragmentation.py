@@ -21,7 +21,7 @@ holders: dict[int, weakref.ref[object]] = {}
 
 def avoid(holder: object, device: torch.device | None) -> None:
     """Until the last holder is gone."""
-    if device is not None and id(holder) not in holders:
+    if device is not None and device.type == "cuda" and id(holder) not in holders:
         holders[id(holder)] = weakref.ref(holder)
         usable = sys.platform == "linux" and not torch.version.hip and torch.cuda.get_allocator_backend() == "native"
         if usable and not (fallback.library is not None and fallback.library.state.pages_missed):

@@ -114,12 +114,12 @@ def answer(current: Scope, choices: Sequence[Sequence[Target]], training: bool) 
     if overflow is None or current.retrying is not None:
         return None
     for targets in choices:
-        for target in targets:
-            for budget in budgets.all_of(target.owner):
-                budget.note_overflow()
+        found = [budget.note_overflow() for target in targets for budget in budgets.all_of(target.owner)]
         faults = [_fault(overflow, current, next(iter(each.models()), None), training) for each in targets]
-        if [plan for plan in map(retry.adopt, faults, targets) if plan]:
-            reclaim.hurry()
+        plans = [plan for plan in map(retry.adopt, faults, targets) if plan]
+        if plans or any(found):
+            reclaim.note_remedy(needs_less=training or any(plan.remedy != "host_memory" for plan in plans))
+        if plans:
             return targets
     return None
 

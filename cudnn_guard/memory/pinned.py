@@ -8,9 +8,12 @@ from __future__ import annotations
 import contextlib
 import mmap
 import threading
+import time
 import weakref
+from bisect import bisect_left, insort
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -27,11 +30,14 @@ class _Buffer:
     """Its memory is a shared mapping, which a fork does not copy."""
 
     tensor: Tensor
+    size: int
     device: torch.device
     borrower: Callable[[], object]  # a weak reference; the buffer is spare once that has ended
+    used_at: float = field(default_factory=time.monotonic)
 
 
-_buffers: list[_Buffer] = []  # pinning one anew would take longer than the copy
+_SIZE = attrgetter("size")
+_buffers: list[_Buffer] = []  # by size; pinning one anew would take longer than the copy
 _lock = threading.RLock()
 _most_lent = 0
 _was_used = False
@@ -43,11 +49,12 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
     with _lock:
         if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
             drop_spare()
-        _was_used, spare = True, [each for each in _buffers if each.borrower() is None]
-        fitting = (each for each in spare if size <= each.tensor.numel() <= 2 * size and each.device == device)
-        if found := min(fitting, key=lambda each: each.tensor.numel(), default=None):
-            found.borrower = weakref.ref(borrower)
-            return found.tensor[:size]
+        _was_used = True
+        for each in _buffers[bisect_left(_buffers, size, key=_SIZE) :]:
+            if each.size <= 2 * size and each.borrower() is None and each.device == device:
+                each.borrower, each.used_at = weakref.ref(borrower), time.monotonic()
+                return each.tensor[:size]
+        spare = [each for each in _buffers if each.borrower() is None]
         spare_bytes = _bytes_of(spare)
         _most_lent = max(_most_lent, _bytes_of(_buffers) - spare_bytes + size)
         room = fallback.room(limit)
@@ -57,7 +64,7 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
             room = fallback.room(limit)
         if room < size or (tensor := _pin(size, device)) is None:
             return None
-        _buffers.append(_Buffer(tensor, device, weakref.ref(borrower)))
+        insort(_buffers, _Buffer(tensor, size, device, weakref.ref(borrower)), key=_SIZE)
         fallback.count_buffers(size)
         return tensor
 
@@ -69,11 +76,12 @@ def was_used() -> bool:
     return answer
 
 
-def drop_spare() -> None:
+def drop_spare(unused_for: float = 0.0) -> None:
     with _lock:
-        for each in [each for each in _buffers if each.borrower() is None]:
+        latest = time.monotonic() - unused_for
+        for each in [each for each in _buffers if each.used_at <= latest and each.borrower() is None]:
             _buffers.remove(each)
-            fallback.count_buffers(-each.tensor.numel())
+            fallback.count_buffers(-each.size)
             if each.device.type == "cuda":
                 with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork
                     torch.cuda.synchronize(each.device)
@@ -81,7 +89,7 @@ def drop_spare() -> None:
 
 
 def _bytes_of(buffers: list[_Buffer]) -> int:
-    return sum(each.tensor.numel() for each in buffers)
+    return sum(each.size for each in buffers)
 
 
 def _pin(size: int, device: torch.device) -> Tensor | None:

@@ -26,9 +26,10 @@ from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
-from cudnn_guard.memory import fragmentation, limits, reclaim, reserve, watch
-from cudnn_guard.memory.budget import Amounts, Budget
-from cudnn_guard.memory.forward_pass import ForwardPass
+from cudnn_guard.memory import fragmentation, kernels, limits, rates, reclaim, reserve, watch
+from cudnn_guard.memory.budget import Budget
+from cudnn_guard.memory.forward_pass import ForwardPass, Setting
+from cudnn_guard.memory.planner import Limit, Policy
 from cudnn_guard.memory.slowdown import describe_size
 from cudnn_guard.memory.watch import MemoryPressureMode
 from cudnn_guard.reporting.log import log
@@ -37,6 +38,7 @@ from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import index_of, unwrapped
 
 _MORE_ROOM = 0.1
+_EVERYTHING = 2.0**50  # bytes
 _REMIND_EVERY = 600.0  # seconds
 _PASSES_TO_SETTLE = 30  # where inputs keep growing
 
@@ -81,7 +83,7 @@ class MemoryPlan(Plan[Target]):
         known = next((plan for plan in cache.in_force(target) if isinstance(plan, MemoryPlan)), None)
         if known is None or self.recomputes > known.recomputes:
             return True
-        watched = any(each.watched and not each.is_on_trial for model in models for each in budgets.all_of(model))
+        watched = any(each.watched for model in models for each in budgets.all_of(model))
         return type(known) is type(self) and not fault.overflowed and (not watched or isinstance(target, StepTarget))
 
     def suits(self, target: object) -> bool:
@@ -103,13 +105,15 @@ class MemoryPlan(Plan[Target]):
         return [None] if more and not watch.is_possible(target) else []
 
     def is_needed(self, target: Target) -> bool:
-        return not (watch.is_possible(target) and _budget_of(target).is_spent)
+        """In any of the model's modes."""
+        found = [_budget_of(target), *budgets.all_of(target.owner)]
+        return not (watch.is_possible(target) and all(each.is_spent for each in found))
 
     def begin_without_a_model(self, target: LaterCalls) -> None:
         """The next pass may begin after backward or after the update, so one that has saved nothing begins again."""
         budget, earlier = _budget_of(target), self._latest_pass
         if earlier is not None and not earlier.saves and earlier.thread == threading.get_ident():
-            earlier.begin(target.scope, self._watch(budget, target))
+            earlier.begin(target.scope, self._watch(budget, target, True), _kernels_for(budget, target))
         else:
             self._latest_pass = self._begin(budget, target, target.device, 1, True)
 
@@ -121,7 +125,7 @@ class MemoryPlan(Plan[Target]):
         saves = call.records_graph and not call.index.compiled and not torch_private.saves_are_hooked()
         saving = self._begin(budget, target, device, call.size, saves)
         self._remind(budget, call.module)
-        mode = None if saving else self._watch(budget, target)
+        mode = None if saving else self._watch(budget, target, call.records_graph)
         # Only in its own thread does a guard get to end a pass that outlasts the model.
         goes_on = not scope.in_other_thread and torch_private.CAN_READ_SAVED_TENSOR_HOOKS and watch.is_possible(None)
         try:
@@ -142,27 +146,46 @@ class MemoryPlan(Plan[Target]):
     ) -> ForwardPass | None:
         scope = target.scope
         if budget.plan is None or budget.plan() is not self:
-            budget.end_trial()
             budget.watch(from_scratch=budget.is_spent)
             budget.plan, budget.room = weakref.ref(self), device_memory.room_on(target.gpu())
         fragmentation.avoid(self, target.gpu())
         limit = 0 if limits.is_searching() or fallback.why_pointless(device) else scope.settings.host_limit
+        if budget.moves != reclaim.moves():
+            budget.watch()
+            budget.moves, budget.chunked = reclaim.moves(), set()
         may_fit = budget.ran_short or not budget.overflows
         if budget.has_used_the_reserve and (gpu := target.gpu()):
             reserve.of(gpu).fill()  # now, while there is room
-        ahead = budget.begin(size, target.gpu(), measures=limit != 0)
+        budget.begin(size := max(size, 1), target.gpu(), measures=limit != 0)
         if saves and may_fit and budget.watched and fallback.on_host():
             reclaim.flush()
-        can_watch = watch.is_possible(target)
-        ahead = ahead if can_watch else Amounts(0, math.inf)
-        if not saves or not (budget.watched or ahead.recompute > 0 or ahead.offload > 0 or budget.needs_mode):
-            return None
-        saving = ForwardPass(device, budget, ahead, _room(target), self.recomputes, limit)
-        saving.begin(scope, self._watch(budget, target))
+        saving = self._plan_pass(budget, target, device, size, limit) if saves else None
+        budget.note_pass(saving)
+        if saving:
+            saving.begin(scope, self._watch(budget, target, True), _kernels_for(budget, target))
         return saving
 
-    def _watch(self, budget: Budget, target: Target) -> MemoryPressureMode | None:
-        if not (budget.needs_mode and watch.is_possible(target)):
+    def _plan_pass(
+        self, budget: Budget, target: Target, device: torch.device, size: int, limit: fallback.Limit
+    ) -> ForwardPass | None:
+        speeds, free = rates.of(device, limit), reclaim.room_on(device)
+        room = _EVERYTHING if free is None else free
+        policy, allowed = budget.plan_pass(room, speeds, may_offload=limit != 0)
+        if not watch.is_possible(target):
+            policy, allowed = Policy(offload=math.inf), [Limit(_EVERYTHING, 0)]
+        elif policy.wants_room > _MORE_ROOM * room and not budget.has_asked_for_room:
+            budget.has_asked_for_room = True
+            reclaim.want_state_out(device, room + policy.wants_room)
+        if not (allowed or budget.needs_mode or budget.chunked or budget.reads_the_host or budget.has_large_ops):
+            return None
+        weights = (weight for model in target.models() for weight in index_of(model).parameters())
+        grads = sum(each.nbytes for each in weights if each.requires_grad and each.is_leaf and each.grad is None)
+        setting = Setting(size, room, grads, self.recomputes, limit, speeds)
+        return ForwardPass(device, budget, policy, allowed, setting)
+
+    def _watch(self, budget: Budget, target: Target, records_graph: bool) -> MemoryPressureMode | None:
+        needs_help = records_graph and (budget.chunked or budget.reads_the_host)  # beneath autograd
+        if not ((budget.needs_mode or needs_help) and watch.is_possible(target)):
             return None
         return mode_for(budget, target.scope)
 
@@ -170,7 +193,7 @@ class MemoryPlan(Plan[Target]):
         now, knows = time.monotonic(), budget.is_settled or budget.passes > _PASSES_TO_SETTLE
         if knows and (budget.told_at is None or now > budget.told_at + _REMIND_EVERY):
             budget.told_at = now
-            if budget.way.amounts.offload or budget.overflows:
+            if budget.policy.offload or budget.overflows:
                 name, how = type(unwrapped(model)).__name__, how_slow(budget, as_ratio=True)
                 log("WARNING", f"cudnn_guard: {name} runs {how} With `host_memory=0` it would raise the error.")
 
@@ -203,15 +226,8 @@ def _budget_of(target: Target) -> Budget:
     return budgets.of(target.owner, target.call.modes if isinstance(target, ModelTarget) else None)
 
 
-def room_for(target: Target) -> float:
-    """The bytes that are free on its GPU, be that real or simulated."""
-    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
-    return math.inf if room is None else room
-
-
-def _room(target: Target) -> float:
-    """The bytes that a pass has for its saved tensors. The gradients will take their part."""
-    room = room_for(target)
-    weights = (weight for model in target.models() for weight in index_of(model).parameters())
-    grads = sum(weight.nbytes for weight in weights if weight.requires_grad and weight.is_leaf and weight.grad is None)
-    return max(room - grads, room / 4)
+def _kernels_for(budget: Budget, target: Target) -> contextlib.AbstractContextManager[None] | None:
+    """They go on through the loss."""
+    return (
+        kernels.switched_on(budget) if (budget.watched or budget.has_large_ops) and watch.is_possible(target) else None
+    )

@@ -81,7 +81,8 @@ def release() -> None:
 
 
 def chunk_bytes(device: torch.device) -> int:
-    return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * device_memory.limit_on(device))))
+    limit = device_memory.limit_on(device) if device.type == "cuda" else 0
+    return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * limit)))
 
 
 def is_on_host(tensor: Tensor) -> bool:

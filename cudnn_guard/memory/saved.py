@@ -7,10 +7,8 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import islice
 from operator import methodcaller
 from typing import Any, NamedTuple
 
@@ -20,11 +18,12 @@ from torch import Tensor, UntypedStorage
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.memory import pinned, replay, verification
-from cudnn_guard.memory.replay import Value, view_of
+from cudnn_guard.memory.planner import Limit, must_be_absent
+from cudnn_guard.memory.replay import Layout, Value, view_of
 from cudnn_guard.memory.slowdown import Meter
 from cudnn_guard.memory.verification import Original, Replay, Trust
 
-_MOST_AHEAD = 3  # values that have come back before backward has asked for them
+_REUSED_SHARE = 0.7  # of what backward frees, for the copies that come back; gradients need the rest
 
 unpack: Callable[[Any], Tensor] = methodcaller("get")
 
@@ -74,18 +73,18 @@ class KeptTensor:
 class SavedTensor:
     """What autograd holds in the place of a tensor whose storage may leave the device."""
 
-    __slots__ = ("_index", "_layout", "_storage", "_value")
+    __slots__ = ("_index", "_storage", "_value")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        self._value, self._storage, self._layout = value, value.saved, replay.layout_of(tensor)
-        self._index = len(value.saved.views)
+        self._value, self._storage, self._index = value, value.saved, len(value.saved.views)
         value.saved.views.append(KeptTensor(tensor, may_hold_it=False))
 
     def get(self) -> Tensor:
-        if views := self._storage.views:
-            self._storage.owner.prefetch()
-            return views[self._index].get()  # type: ignore[no-any-return]
-        return self._value.view(self._layout)
+        saved = self._storage
+        if saved.views:
+            saved.owner.note_read(saved)
+            return saved.views[self._index].get()  # type: ignore[no-any-return]
+        return self._value.view(saved.layouts[self._index])
 
 
 class SavedStorage:
@@ -97,47 +96,39 @@ class SavedStorage:
     host: Tensor | None = None
     original: Original | None = None  # once it has been dropped
     in_flight: torch.cuda.Event | None = None
-    is_waiting = True  # whether backward has yet to ask for it
+    is_waiting = True  # whether backward has yet to have it brought back
+    layouts: Sequence[Layout] = ()  # of its views, once it has left
+    unread = absent = 0  # its parts of the owner's figures
 
     def __init__(self, owner: SavedTensors, place: float) -> None:
         self.owner, self.place = owner, place
         self.views: list[KeptTensor] = []  # until it first leaves
 
 
-@dataclass
-class Schedule:
-    """When the copies on the device had to give way in the watched passes, by the place of each value."""
-
-    release_at: dict[float, int] = field(default_factory=dict)  # after so many tensors were saved
-    fetch_below: dict[float, int] = field(default_factory=dict)  # once backward has passed this node
-
-
 class SavedTensors:
-    """Those of one pass, on one device and one stream. The earliest leave first, since backward needs them last.
+    """Those of one pass, on one device and one stream.
 
-    A copy to the host starts at once, but the device's memory is let go as late as the schedule allows. In backward,
-    the copies come back as early as it allows.
+    A copy to the host starts at once, but the device's memory is let go as late as the limits allow. In backward,
+    the copies come back as early as they allow.
     """
 
     has_replayed = False
+    _refused_at = math.inf  # the unread bytes, below which the GPU is asked for room again
 
     def __init__(
-        self, device: torch.device, meter: Meter, schedule: Schedule, trust: Trust, limit: fallback.Limit
+        self, device: torch.device, meter: Meter, limits: list[Limit], trust: Trust, host_limit: fallback.Limit
     ) -> None:
-        self.device, self.meter, self._schedule, self._trust, self._limit = device, meter, schedule, trust, limit
+        self.device, self.meter, self.limits, self._trust, self._host_limit = device, meter, limits, trust, host_limit
         self.saves = 0  # tensors
         self.total = self.dropped = self.offloaded = 0  # bytes
+        self.unread = self.absent = 0  # the bytes that backward has yet to ask for, and those of them that have left
         self.lock = threading.RLock()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._side = _side_stream(device) if self._stream and limit != 0 else None  # now, while there is room
-        self._first_node = torch_private.next_node_number()
+        self._side = side_streams(device)[0] if self._stream and host_limit != 0 else None  # now, while there is room
         self._copied: deque[weakref.ref[Value]] = deque()  # in both places, the one that is needed last first
         self._away: list[weakref.ref[Value]] = []  # on the host only
         self._unchecked: list[Replay] = []
-
-    def look_after(self, value: Value, place: float) -> None:
-        value.saved = SavedStorage(self, place)
-        self.total += value.nbytes
+        self._checked_after: int | None = None  # the backward pass
 
     def is_free(self, value: Value) -> bool:
         """Whether nothing but autograd uses its memory, so that giving it up would free that."""
@@ -148,15 +139,15 @@ class SavedTensors:
         return call is not None and bool(value.saved.views) and trust.allows(call.op, value.saved.place)
 
     def drop(self, value: Value) -> None:
-        saved, call = value.saved, value.call
+        saved, call, gain = value.saved, value.call, value.nbytes - value.cost.held
         assert call is not None
-        dtype = saved.views[0].tensor.dtype
-        sums = verification.sums_of(saved.views[0].tensor)
-        saved.original = Original(call.op, saved.place, dtype, call.may_round_otherwise, sums)
+        tensor = saved.views[0].tensor
+        sums = verification.sums_of(tensor)
+        saved.original = Original(call.op, saved.place, tensor.dtype, call.may_round_otherwise, sums)
         if self._trust.needs_a_copy(saved.place):
             self._copy_out(value)
-        self._release(value)
-        self.dropped += value.nbytes
+        self._release(value, gain)
+        self.dropped += gain
 
     def offload(self, value: Value) -> bool:
         """Start its copy to the host, if the limit allows."""
@@ -171,8 +162,7 @@ class SavedTensors:
         return bool(self._copied)
 
     def release(self, amount: float) -> int:
-        """Let go of about so many bytes that the host has too, and have later passes do so by now."""
-        end_abandoned_copies()
+        """Let go of about so many bytes that the host has too."""
         freed, skipped = 0, []
         while self._copied and freed < amount:
             if (value := (ref := self._copied.popleft())()) is None:
@@ -180,26 +170,26 @@ class SavedTensors:
             if not self.is_free(value):
                 skipped.append(ref)
                 continue
-            self._release(value)
+            self._release(value, value.nbytes)
             self._away.append(ref)
             freed += value.nbytes
-            if torch_private.in_backward():
-                self._schedule.fetch_below[value.saved.place] = self._position()
-            else:
-                self._schedule.release_at[value.saved.place] = self.saves
         self._copied.extendleft(reversed(skipped))
         return freed
 
-    def release_due(self, everything: bool = False) -> None:
+    def note_read(self, saved: SavedStorage) -> None:
+        """Backward has asked for it, so it will soon be freed."""
+        self._trust.is_read = True
+        self.unread, self.absent = self.unread - saved.unread, self.absent - saved.absent
+        saved.unread = saved.absent = 0
         if _copies:
             end_abandoned_copies()
-        while self._copied:
-            value = self._copied[0]()
-            if value and not everything and self._schedule.release_at.get(value.saved.place, math.inf) > self.saves:
-                break
-            self._away.append(self._copied.popleft())
-            if value is not None:
-                self._release(value)
+        while self._away:
+            with self.lock:
+                ref = self._away.pop()
+                if (value := ref()) is not None and value.data is None and not self._fetch_ahead(value):
+                    self._away.append(ref)
+                    return
+                self._copied.appendleft(ref)
 
     def use(self, value: Value) -> None:
         """Have it on the device, ready for the current stream."""
@@ -210,21 +200,12 @@ class SavedTensors:
                 with contextlib.nullcontext() if is_own_stream else torch.cuda.stream(stream):
                     self._restore(value)
             saved.is_waiting = False
-            self.prefetch()
+            self.note_read(saved)
             self._wait(value)
         if stream is not None and not is_own_stream and value.data is not None:
             current = torch.cuda.current_stream(self.device)
             current.wait_stream(stream)
             _bytes_of(value.data).record_stream(current)
-
-    def prefetch(self) -> None:
-        while self._away:
-            with self.lock:
-                ref = self._away.pop()
-                if (value := ref()) is not None and value.data is None and not self._fetch_ahead(value):
-                    self._away.append(ref)
-                    return
-                self._copied.appendleft(ref)
 
     def _restore(self, value: Value) -> None:
         saved = value.saved
@@ -239,7 +220,11 @@ class SavedTensors:
                     raise RuntimeError(verification.DIFFERS) from None
                 value.call = None
             finally:
-                torch_private.after_backward(self._check) if torch_private.in_backward() else self._check()
+                if not torch_private.in_backward():
+                    self._check()
+                elif self._checked_after != (task := torch_private.backward_id()):
+                    self._checked_after = task
+                    torch_private.after_backward(self._check)
         value.data = torch.empty(value.nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
         self._copy(value, outwards=False)
 
@@ -256,15 +241,15 @@ class SavedTensors:
             raise RuntimeError(verification.DIFFERS)
 
     def _fetch_ahead(self, value: Value) -> bool:
-        place = value.saved.place
-        too_early = self._position() >= self._schedule.fetch_below.get(place, math.inf)
-        ahead = (other for ref in islice(self._copied, _MOST_AHEAD) if (other := ref()) and other.saved.is_waiting)
-        if too_early or not torch_private.in_backward() or sum(1 for _ in ahead) >= _MOST_AHEAD:
+        saved = value.saved
+        if self.absent - saved.absent < must_be_absent(self.limits, self.unread, _REUSED_SHARE) > 0:
+            return False
+        if self.unread >= self._refused_at or not torch_private.in_backward():
             return False
         if (room := self._try_to_allocate(value.nbytes)) is None:
-            self._schedule.fetch_below[place] = self._position()
+            self._refused_at = self.unread - value.nbytes
             return False
-        value.data = room
+        value.data, self.absent, saved.absent = room, self.absent - saved.absent, 0
         self._copy(value, outwards=False)
         return True
 
@@ -281,13 +266,9 @@ class SavedTensors:
             return None if fallback.holds(room) else room
         return None
 
-    def _position(self) -> int:
-        node = torch_private.current_node()
-        return (-1 if node is None else torch_private.node_number(node)) - self._first_node
-
     def _copy_out(self, value: Value) -> bool:
         saved = value.saved
-        saved.host = None if self._limit == 0 else pinned.take(value.nbytes, self.device, self._limit, saved)
+        saved.host = None if self._host_limit == 0 else pinned.take(value.nbytes, self.device, self._host_limit, saved)
         self._copy(value, outwards=True)
         return saved.host is not None
 
@@ -315,13 +296,16 @@ class SavedTensors:
             saved.in_flight = None
             _copies.pop(id(saved), None)
 
-    def _release(self, value: Value) -> None:
+    def _release(self, value: Value, gain: int) -> None:
         """Our stream waits for the copy. If the memory came from another stream, the allocator waits for ours."""
         if value.saved.in_flight is not None and self._stream is not None and value.data is not None:
             self._wait(value)
             with torch_private.unobserved():
                 _bytes_of(value.data).record_stream(self._stream)
-        value.saved.views, value.data = [], None
+        saved = value.saved
+        saved.layouts = saved.layouts or [replay.layout_of(each.tensor) for each in saved.views]
+        saved.views, saved.absent, value.data = [], gain, None
+        self.absent += gain
 
 
 def _as(value: Value, dtype: torch.dtype) -> Tensor:
@@ -334,5 +318,6 @@ def _bytes_of(data: UntypedStorage) -> Tensor:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def side_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """For copies that run beside the kernels."""
+    return torch.cuda.Stream(device), torch.cuda.Stream(device)

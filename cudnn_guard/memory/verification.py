@@ -36,12 +36,15 @@ class Trust:
     passed: Counter[float] = field(default_factory=Counter)  # by the place of a saved tensor
     rounded: Counter[float] = field(default_factory=Counter)  # how often it has differed from its copy
     failed: set[Hashable] = field(default_factory=set)  # operations, whose results are kept
+    is_read: bool = False  # whether backward has run through any of their graphs
+    has_ended: bool = False  # whether one of them has
 
     def allows(self, kind: Hashable, place: float) -> bool:
         return kind not in self.failed and (self.rounded[place] <= 2 * _TIMES or self.passed[place] >= _TIMES)
 
     def needs_a_copy(self, place: float) -> bool:
-        return self.passed[place] < _TIMES
+        """Not in a model whose graphs never run backward, as in an evaluation without `no_grad`."""
+        return self.passed[place] < _TIMES and (self.is_read or not self.has_ended)
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -31,6 +32,8 @@ from cudnn_guard.torch_private import AtenOp
 Kernel = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 _NOTICEABLE = {True: device_memory.MIB, False: 0}  # bytes, on a real GPU and on a simulated one
+_chunking: weakref.WeakSet[Budget] = weakref.WeakSet()
+_HELPED = frozenset(map(id, (*workspace.READ_MANY_TIMES, *workspace.COMPOSITES)))
 _NEW_ZEROS = torch_private.aten("new_zeros")
 
 
@@ -63,6 +66,22 @@ def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
     return choosing
 
 
+def needs_help(op: AtenOp, args: tuple[Any, ...]) -> bool:
+    """Whether an operation would read host memory many times, or has been found to need chunks."""
+    if fallback.on_host() and workspace.read_many_times(op, args):
+        return True
+    convolution = workspace.Convolution.of(op, args) if has_chunked_convolutions() else None
+    return convolution is not None and _is_chunked(convolution)
+
+
+def has_chunked_convolutions() -> bool:
+    return any(each.chunked for each in _chunking)
+
+
+def _is_chunked(convolution: workspace.Convolution) -> bool:
+    return any(convolution.key in each.chunked for each in _chunking)
+
+
 def is_active() -> bool:
     return any(isinstance(mode, MemoryPressureMode) for mode in torch_private.active_modes())
 
@@ -73,6 +92,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
     def __init__(self, budget: Budget, may_chunk: bool) -> None:
         super().__init__()
         self._budget, self._may_chunk, self._thread = budget, may_chunk, threading.get_ident()
+        self._sees_all = budget.needs_mode  # otherwise it is there for a few operations
         self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
 
     @contextlib.contextmanager
@@ -85,6 +105,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
                 self.remove()
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._sees_all and id(op) not in _HELPED:
+            return op(*args, **kwargs)
         zeros, self._zeros = self._zeros, None
         if zeros and args and type(args[0]) is Tensor and zeros in tensors.storages([args[0]]):
             op = torch_private.in_place_without_a_mode(op) or op
@@ -102,15 +124,15 @@ class MemoryPressureMode(torch_private.DispatchMode):
             is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
             room = self._reserve(convolution.device) if is_overflowing and not is_managed else None
             run = partial(convolution.in_chunks, room.run if room else None)
-        elif is_overflowing and self._may_chunk and workspace.multiplies_rows_on_the_host(op, args):
+        elif is_overflowing and self._may_chunk and (place := workspace.factor_to_cut(op, args)) is not None:
             room = self._reserve(args[0].device)
-            run = partial(workspace.product_in_chunks, op, args, kwargs, room.run)
+            run = partial(workspace.product_in_chunks, op, args, kwargs, place, room.run)
         result, start = self._persist(run, undo, convolution is not None)
         if op is _NEW_ZEROS and tensors.is_plain(result):
             self._zeros = torch_private.storage_id(result)
         if room is not None:
             room.take()
-        if fallback.on_host() and any(map(_slows_down, trees.tensors((args, kwargs, result)))):
+        if self._sees_all and fallback.on_host() and any(map(_slows_down, trees.tensors((args, kwargs, result)))):
             self._budget.overflows = True
             self._budget.meter.add_host_time(start)
         return result
@@ -128,7 +150,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
 
     def _reserve(self, device: torch.device) -> reserve.Reserve:
         def make_room(size: int) -> bool:
-            return forward_pass.relieve(size, self._thread) or placement.make_room(device, size, lasting=False)
+            return forward_pass.relieve(size, self._thread) or placement.make_room(device, size)
 
         self._budget.has_used_the_reserve = True
         reserve.of(device).fill(make_room)
@@ -171,7 +193,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
         if self._may_chunk and convolution.reads_host_memory():
             return True
         if convolution.key in chunked or not self._budget.watched:
-            return convolution.key in chunked
+            return _is_chunked(convolution)
         prefers_chunks = self._may_chunk and convolution.is_large()
         sizes, device = [convolution.result, convolution.workspace], convolution.device
         if fallback.on_host() and not forward_pass.of_thread(self._thread) and reserve.was_refused(sum(sizes), device):
@@ -179,6 +201,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
         while not reserve.on_the_gpu(sizes, device):
             if not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
                 chunked.update([convolution.key] if self._may_chunk else ())
+                _chunking.add(self._budget)
                 break
         return convolution.key in chunked
 

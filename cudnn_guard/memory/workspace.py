@@ -1,7 +1,7 @@
-"""Convolutions and matrix products where memory is short.
+"""Convolutions, matrix products and attention where memory is short.
 
 If cuDNN's workspace does not fit, torch raises nothing: it takes a slower engine that rounds differently, for good. And
-both kinds read their inputs many times, which takes up to hundreds of times as long in host memory. A copy on the GPU
+all three read their inputs many times, which takes up to hundreds of times as long in host memory. A copy on the GPU
 avoids that, and where there is no room for one, chunks do.
 """
 
@@ -26,10 +26,22 @@ from cudnn_guard.torch_private import AtenOp
 Run = Callable[..., Any]  # takes an operation and its arguments
 
 _CONVOLUTIONS = {torch_private.aten(name): name for name in ("convolution", "convolution_backward")}
-_PRODUCTS = {torch_private.aten(name): int("add" in name) for name in ("mm", "addmm", "bmm", "baddbmm")}  # left factor
+_PRODUCTS = {  # with the place of the left factor
+    torch_private.aten(name + overload): int("add" in name)
+    for name in ("mm", "addmm", "bmm", "baddbmm")
+    for overload in ("", ".out")
+}
+_ATTENTIONS = {  # with the place of the query
+    op: len(phase) > 0
+    for name in (torch_private.CUDNN_ATTENTION, *torch_private.OTHER_ATTENTION)
+    for phase in ("", "_backward")
+    if (op := torch_private.aten(name + phase))
+}
+READ_MANY_TIMES = frozenset((*_CONVOLUTIONS, *_PRODUCTS, *_ATTENTIONS))  # their operands
 _WHOLE = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input")
 COMPOSITES = frozenset(map(torch_private.aten, (*_WHOLE, "linear", "matmul")))  # as inference mode hands them over
 _LEAST_FOR_CHUNKS = 4 * device_memory.MIB
+_ALIGNED = 64  # elements; the fast kernels need rows that are
 _TILE = 256  # rows or columns; up to so many, a product reads its other factor once
 
 
@@ -75,22 +87,40 @@ def read_many_times(op: AtenOp, args: tuple[Any, ...]) -> list[int]:
         places = [place for place, each in enumerate(args[:3]) if isinstance(each, Tensor) and each.dim() > 1]
     elif (left := _PRODUCTS.get(op)) is not None:
         places = [left] * (args[left + 1].shape[-1] > _TILE) + [left + 1] * (args[left].shape[-2] > _TILE)
+    elif (query := _ATTENTIONS.get(op)) is not None and args[query].shape[-2] > _TILE // 2:
+        # cuDNN's backward is wrong if a shape comes again in another layout.
+        places = [place for place in range(4) if _is_dense(args[place])] if query else [1, 2]
     else:
         return []
     return [place for place in places if args[place].is_cuda and is_on_host(args[place])]
 
 
-def multiplies_rows_on_the_host(op: AtenOp, args: tuple[Any, ...]) -> bool:
-    if (place := _PRODUCTS.get(op)) is None or place not in read_many_times(op, args) or args[place].dim() != 2:
-        return False
-    return len(args[place]) > 1 and not (place and args[0].dim() > 1)
+def factor_to_cut(op: AtenOp, args: tuple[Any, ...]) -> int | None:
+    """The place of the larger of a product's factors that are in host memory, if it can be read in parts."""
+    if (left := _PRODUCTS.get(op)) is None or args[left].dim() != 2 or (left and args[0].dim() > 1):
+        return None
+    place = max(read_many_times(op, args), key=lambda place: args[place].nbytes, default=None)
+    return place if place is not None and args[place].shape[place - left] > 1 else None
 
 
-def product_in_chunks(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], run: Run) -> Tensor:
-    place = _PRODUCTS[op]
-    rows, other = args[place:]
-    result: Tensor = rows.new_empty(len(rows), other.shape[1])
-    count = math.ceil(2 * (rows.nbytes + result.nbytes) / reserve.chunk_bytes(rows.device))
-    for part, target in zip(rows.chunk(count), result.chunk(count), strict=True):
-        target.copy_(run(op, *args[:place], part, other, **kwargs))
+def product_in_chunks(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], place: int, run: Run) -> Tensor:
+    """By the rows of the left factor, or by the columns of the right one. No sum is cut."""
+    left, options = _PRODUCTS[op], dict(kwargs)
+    dim, whole = place - left, torch_private.aten("addmm" if left else "mm")
+    result: Tensor | None = options.pop("out", None)
+    shape = len(args[left]), args[left + 1].shape[1]
+    result = args[left].new_empty(shape) if result is None else result.resize_(shape)
+    count = math.ceil(2 * (args[place].nbytes + result.nbytes) / reserve.chunk_bytes(result.device))
+    step = -(-shape[dim] // count)
+    step -= step % _ALIGNED if step > _ALIGNED else 0
+    for start in range(0, shape[dim], step):
+        length, parts = min(step, shape[dim] - start), list(args)
+        parts[place] = args[place].narrow(dim, start, length)
+        if left and dim:
+            parts[0] = args[0].expand(shape[1]).narrow(0, start, length)
+        result.narrow(dim, start, length).copy_(run(whole, *parts, **options))
     return result
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.transpose(1, 2).is_contiguous()

@@ -17,7 +17,7 @@ ONLY = {"remedies": ["host_memory"]}
 @pytest.mark.parametrize("build", [flat, stack()])
 def test_saved_tensors_go_to_the_host(form, build):
     remedies, _, model = survive(build, form, 0.3, **ONLY)
-    assert remedies == ["host_memory"] and budget.all_of(model)[0].way.amounts.offload
+    assert remedies == ["host_memory"] and budget.all_of(model)[0].policy.offload
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -14,7 +14,7 @@ from torch import nn
 from cudnn_guard import cudnn_guard, install, safe_cudnn, torch_private, uninstall
 from cudnn_guard.allocator import fallback
 from cudnn_guard.environment import host_memory
-from cudnn_guard.memory import fragmentation, placement
+from cudnn_guard.memory import fragmentation, movable
 from cudnn_guard.testing import inject
 from tests.memory.jobs import FORMS, stack, survive
 
@@ -184,19 +184,22 @@ def test_only_cold_tensors_that_nothing_else_can_reach_may_move():
         optimizer.step()
         return types.SimpleNamespace(model=model, optimizer=optimizer, loss=model[:2](torch.ones(3, 8)).sum())
 
-    def movable(in_use):
-        return list(map(torch_private.storage_address, placement.movable(torch.device("cpu"))))
+    def may_move(in_use):
+        return [torch_private.storage_address(each.storage) for each in movable.find(torch.device("cpu"), True, True)]
 
     job = build()
     job.view = job.model[2].weight.detach()
+    job.capsule = torch.utils.dlpack.to_dlpack(job.model[2].bias.detach())
+    job.table = torch.tensor([job.model[3].bias.data_ptr()])
     job.pointers = {"bias": (job.model[4].bias.data_ptr() + 4,)}
     job.batch = torch.ones(3, 8)
     job.second_loss = job.model[0](job.batch).sum()
     gc.collect()
-    found, address = movable(job.model[3].weight), torch_private.storage_id
+    found, address = may_move(job.model[3].weight), torch_private.storage_id
     state, weight = job.optimizer.state[job.model[4].weight]["momentum_buffer"].untyped_storage(), job.model[4].weight
     assert found.index(torch_private.storage_address(state)) < found.index(address(weight))
-    assert not set(map(address, (job.view, job.model[3].weight, job.model[4].bias, job.batch))) & set(found)
+    held = (job.model[2].bias, job.model[3].weight, job.model[3].bias, job.model[4].bias, job.batch)
+    assert address(job.view) in found and not set(map(address, held)) & set(found)
     if torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
         assert found.index(address(job.loss.grad_fn.next_functions[0][0]._saved_result)) < found.index(address(weight))
 

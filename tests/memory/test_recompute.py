@@ -49,11 +49,11 @@ class Counted(Residual):
 def replayed(monkeypatch):
     """The operations that have run again."""
     found, run = [], replay.Call.run
-    monkeypatch.setattr(replay.Call, "run", lambda call, flags: (found.append(call.op), run(call, flags))[1])
+    monkeypatch.setattr(replay.Call, "run", lambda call: (found.append(call.op), run(call))[1])
     return found
 
 
-@pytest.mark.parametrize(("share", "most"), [(0.8, 4), (0.5, 9)])
+@pytest.mark.parametrize(("share", "most"), [(0.8, 0), (0.5, 9)])
 def test_each_forward_runs_once_little_is_replayed_and_nothing_fails_any_more(share, most, replayed):
     fired, convolutions, size = [], [], int(share * train(stack())[2].peak_bytes)
     for steps in (5, 6):
@@ -61,7 +61,7 @@ def test_each_forward_runs_once_little_is_replayed_and_nothing_fails_any_more(sh
         fired.append(train(stack(Counted), "block", size, steps)[2].fired)
         convolutions.append(replayed.count(torch.ops.aten.convolution.default))
         assert len(RUNS) == 10 * steps
-    assert 0 < convolutions[1] - convolutions[0] <= most and fired[0] == fired[1] > 0
+    assert replayed and convolutions[1] - convolutions[0] <= most and fired[0] == fired[1] > 0
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -11,18 +11,24 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import forward_pass, replay
-from cudnn_guard.memory.budget import Amounts, Budget
-from cudnn_guard.memory.forward_pass import ForwardPass
+from cudnn_guard.memory import forward_pass, rates, replay, saved
+from cudnn_guard.memory.budget import Budget
+from cudnn_guard.memory.forward_pass import ForwardPass, Setting
+from cudnn_guard.memory.planner import Policy, Profile
 
 SIDE = 16
 CPU = torch.device("cpu")
 
 
+def begin(budget, policy, device=CPU, room=math.inf, limit=0):
+    saving = ForwardPass(device, budget, policy, [], Setting(1, room, 0, True, limit, rates.of(CPU, 0)))
+    saving.begin(object(), None)
+    return saving
+
+
 @contextlib.contextmanager
 def dropping_everything(budget, room=math.inf, limit=None):
-    saving = ForwardPass(CPU, budget, Amounts(math.inf, 0), room, records=True, limit=limit)
-    saving.begin(object(), None)
+    saving = begin(budget, Policy(recompute=math.inf), room=room, limit=limit)
     try:
         yield saving
     finally:
@@ -125,7 +131,7 @@ def gradients(seed, context):
 @pytest.mark.parametrize("seeds", [range(start, start + 100) for start in (0, 100, 200)], ids=str)
 def test_random_graphs(seeds, room, monkeypatch):
     runs, run, compared = [], replay.Call.run, 0
-    monkeypatch.setattr(replay.Call, "run", lambda call, flags: (runs.append(1), run(call, flags))[1])
+    monkeypatch.setattr(replay.Call, "run", lambda call: (runs.append(1), run(call))[1])
     for seed in seeds:
         expected, budget = gradients(seed, contextlib.nullcontext()), settled()
         found = gradients(seed, dropping_everything(budget, room, limit=0))  # so no copy can stand in
@@ -227,9 +233,8 @@ def test_a_long_chain_needs_no_recursion():
 
 @pytest.mark.skipif(not torch_private.CAN_READ_SAVED_TENSOR_HOOKS, reason="the hooks end only with the model")
 def test_the_rest_of_a_long_pass_is_not_recorded():
-    x, budget = torch.ones(SIDE, SIDE, requires_grad=True), Budget(watched=False, op_count=1000)
-    saving = ForwardPass(CPU, budget, Amounts(2 * x.nbytes, 0), math.inf, records=True, limit=0)
-    saving.begin(object(), None)
+    x, budget = torch.ones(SIDE, SIDE, requires_grad=True), Budget(watched=False, profile=Profile(ops=1000))
+    saving = begin(budget, Policy(recompute=2 * x.nbytes))
     y = x
     for _ in range(8):
         y = y.tanh()
@@ -242,21 +247,20 @@ def test_the_rest_of_a_long_pass_is_not_recorded():
 @pytest.mark.gpu
 def test_a_copy_that_is_under_way_keeps_its_memory_though_its_graph_ends():
     x = torch.ones(2**26, device="cuda", requires_grad=True)
-    saving = ForwardPass(x.device, settled(), Amounts(0, 2.0**40), math.inf, records=False, limit=None)
-    saving.begin(object(), None)
+    saving = begin(settled(), Policy(offload=2.0**40), x.device, limit=None)
     before, loss = torch.cuda.memory_allocated(), (x + 1).sin().sum() + 0
     assert saving.offloaded == x.nbytes
     del loss
     assert torch.cuda.memory_allocated() >= before + x.nbytes
     saving.end()
+    saved.end_abandoned_copies()
     assert torch.cuda.memory_allocated() == before
 
 
 @pytest.mark.gpu
 def test_a_tensor_that_another_stream_uses_is_kept():
     x, side = torch.ones(1024, 1024, device="cuda", requires_grad=True), torch.cuda.Stream()
-    saving = ForwardPass(x.device, settled(), Amounts(math.inf, 0), math.inf, records=True, limit=0)
-    saving.begin(object(), None)
+    saving = begin(settled(), Policy(recompute=math.inf), x.device)
     first = (x + 1).exp()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):

@@ -9,6 +9,7 @@ import torch
 from cudnn_guard.memory import reserve, workspace
 
 aten = torch.ops.aten
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("rows", [1, 3])
@@ -28,14 +29,15 @@ def test_chunks_give_the_whole_calls_results(monkeypatch, rows, transposed):
         torch.testing.assert_close(call.in_chunks()[:2], op(*args)[:2], rtol=1e-4, atol=1e-3)
 
 
-def test_a_product_in_chunks(monkeypatch):
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_product_in_chunks(monkeypatch, side):
     monkeypatch.setattr(reserve, "chunk_bytes", lambda _: 2**10)
-    bias, rows, other = torch.randn(5), torch.randn(7, 101).T, torch.randn(7, 5)
+    bias, rows, other, run = torch.randn(50), torch.randn(7, 101).T, torch.randn(7, 50), reserve.Reserve(CPU).run
     for op, args, options in ((aten.mm, (rows, other), {}), (aten.addmm, (bias, rows, other), {"alpha": 2})):
-        torch.testing.assert_close(
-            workspace.product_in_chunks(op.default, args, options, reserve.Reserve(rows.device).run),
-            op(*args, **options),
-        )
+        place, out = len(args) - 2 + side, torch.empty(101, 50)
+        assert workspace.product_in_chunks(op.out, args, {**options, "out": out}, place, run) is out
+        for found in (out, workspace.product_in_chunks(op.default, args, options, place, run)):
+            torch.testing.assert_close(found, op(*args, **options))
 
 
 def test_a_convolution_is_no_reference_cycle():

@@ -1,0 +1,113 @@
+"""Weights, optimizer state and collected outputs make way, on a simulated GPU."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from cudnn_guard import safe_cudnn
+from cudnn_guard.allocator import fallback
+from cudnn_guard.memory import optimizer_step, reserve
+from cudnn_guard.testing import inject
+
+MIB = 2**20
+
+
+def mlp(depth=8):
+    """Each weight has a megabyte."""
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(depth)))
+
+
+def on_host(tensors):
+    return [fallback.holds(each.untyped_storage()) for each in tensors]
+
+
+def test_the_optimizers_state_goes_before_weights_and_then_nothing_overflows():
+    def train(guard):
+        model, fired = mlp(), []
+        optimizer, x = torch.optim.AdamW(model.parameters(), foreach=True), torch.ones(2, 512)
+        with guard:
+            for _ in range(6):
+                model(x).square().sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                fired.append(fault.fired)
+        state = [each[key] for each in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq")]
+        return [*model.parameters(), *state], fired
+
+    with inject("out_of_memory", max_bytes=2**40) as fault:
+        clean = torch.stack(train(contextlib.nullcontext())[0])
+    with inject("out_of_memory", max_bytes=26 * MIB) as fault:
+        found, fired = train(safe_cudnn())
+        assert not any(on_host(found[:8])) and sum(on_host(found[8:])) >= 6
+    torch.testing.assert_close(torch.stack(found), clean, rtol=0, atol=0)
+    assert fired[0] and fired[-1] == fired[2]
+
+
+def test_weights_make_way_with_their_views_and_come_back_when_there_is_room():
+    with inject("out_of_memory", max_bytes=20 * MIB) as fault, safe_cudnn(), torch.no_grad():
+        ballast, model = torch.ones(3 * MIB), mlp(12)
+        held, x = {"state": model.state_dict(), "ballast": ballast}, torch.ones(1, 1024, 512)
+        del ballast
+        outputs = [model(x).sum() for _ in range(4)]
+        before = fault.fired
+        assert all(torch.equal(each, model(x).sum()) for each in outputs) and fault.fired == before
+        assert 4 < sum(on_host(model.parameters())) < 12
+        assert on_host(held["state"].values()) == on_host(model.parameters())
+        del held["ballast"]
+        assert all(torch.equal(outputs[0], model(x).sum()) for _ in range(8))
+        assert not any(on_host(model.parameters())) and fault.fired == before
+
+
+def test_a_model_that_is_called_less_and_outputs_that_pile_up_go_first():
+    with inject("out_of_memory", max_bytes=14 * MIB), safe_cudnn(), torch.no_grad():
+        busy, rare, x, outputs = mlp(4), mlp(4), torch.ones(1, 512, 512), []
+        for _ in range(8):
+            outputs.append(busy(busy(busy(busy(x)))))
+        assert any(on_host([*rare.parameters()])) and any(on_host(outputs)) and not any(on_host(busy.parameters()))
+    assert all(torch.equal(each, outputs[0]) for each in outputs)
+
+
+OPTIMIZERS = {
+    **{name: {} for name in ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "Rprop", "Adafactor")},
+    "Adam": {"amsgrad": True},
+    "AdamW": {"fused": True},
+    "RMSprop": {"centered": True, "momentum": 0.9},
+    "SGD": {"momentum": 0.9, "nesterov": True},
+}
+
+
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if hasattr(torch.optim, name)])
+def test_a_step_in_chunks_on_copies_is_the_same_step(name):
+    def train(model):
+        options = {"foreach": "fused" not in OPTIMIZERS[name], **OPTIMIZERS[name]}
+        optimizer = getattr(torch.optim, name)(model.parameters(), lr=0.01, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(torch.ones(2, 8)).square().sum().backward()
+            optimizer.step()
+        return model.state_dict(), optimizer.state_dict()["state"], [each.grad for each in model.parameters()]
+
+    def is_on_host(tensor):
+        """Any that is no copy."""
+        staged.append(tensor)
+        return len(staged) % 2 == 1
+
+    model, staged = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5))), []
+    clean = train(copy.deepcopy(model))
+    with (
+        inject("out_of_memory", max_bytes=2**40),
+        mock.patch.multiple(reserve, is_on_host=is_on_host, chunk_bytes=lambda _: 3000),
+        mock.patch.object(optimizer_step, "has_overflowed", True),
+    ):
+        optimizer_step.begin()
+        try:
+            found = train(model)
+        finally:
+            optimizer_step.end()
+    torch.testing.assert_close(found, clean, rtol=0, atol=0)
+    assert bool(staged) == (name != "Adafactor")  # which sorts its groups anew
