@@ -16,6 +16,7 @@ from functools import cache, partial
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -356,6 +357,9 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_use_count(storage._cdata)) - 1
 
 
+owners: Callable[[Tensor], int] = _find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
+
+
 def shared_storages() -> set[int]:
     """The `storage_address` of each that was sent to another process."""
     cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
@@ -422,6 +426,24 @@ def eager_stance() -> Iterator[None]:
             _stance_users -= 1
             if not _stance_users:
                 _stance.close()
+
+
+@contextlib.contextmanager
+def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    """Enter that around each product and convolution that Inductor's code leaves to a library."""
+    table = vars(getattr(sys.modules.get("torch._inductor.select_algorithm"), "extern_kernels", _nothing))
+    names = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+    originals = {name: table[name] for name in names if name in table and not isinstance(table[name], partial)}
+
+    def call(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return kernel(*args, **kwargs)
+
+    table.update({name: partial(call, kernel) for name, kernel in originals.items()})
+    try:
+        yield
+    finally:
+        table.update(originals)
 
 
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
@@ -532,6 +554,26 @@ def step_hook_switch(*hooks: Callable[..., None]) -> tuple[Callable[[], None], C
     return partial(_optimizers.update, ours), partial(_optimizers.update, own)
 
 
+_GROUP = "_group_tensors_by_device_and_dtype"
+_group_tensors = _find(f"optim.Optimizer.{_GROUP}", "updating weights in chunks")
+
+
+@contextlib.contextmanager
+def regrouping_optimizer_tensors(regroup: Callable[[Any], Any]) -> Iterator[None]:
+    """torch's `foreach` and fused steps loop once over groups of tensors. They get `regroup` of those."""
+
+    def group(*args: Any, **kwargs: Any) -> Any:
+        groups = _group_tensors(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return groups
+        caller = sys._getframe(1)
+        is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
+        return regroup(groups) if is_torchs and caller.f_code.co_name.startswith(("_multi_", "_fused_")) else groups
+
+    with mock.patch.object(Optimizer, _GROUP, staticmethod(group)) if _group_tensors else contextlib.nullcontext():
+        yield
+
+
 # Autograd
 
 _graph_task = _find("_C._current_graph_task_id", "telling a recomputation from a forward pass", lambda: -1)
@@ -617,6 +659,9 @@ def release_recomputation(frame: FrameType) -> None:
 @cache
 def _saved_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+backward_id: Callable[[], int] = _graph_task
 
 
 def in_backward() -> bool:
@@ -885,6 +930,15 @@ def plain_attention(*args: Any, **kwargs: Any) -> Tensor:
     return output
 
 
+def log_softmax_backward(grad: Tensor, output: Tensor, out: Tensor) -> None:
+    """Along dimension 1. The kernel itself writes only to a contiguous tensor of its own type."""
+    backward = torch.ops.aten._log_softmax_backward_data
+    if out.is_contiguous() and out.dtype == output.dtype:
+        backward.out(grad, output, 1, output.dtype, out=out)
+    else:
+        out.copy_(backward(grad, output, 1, output.dtype))
+
+
 CUDNN_ATTENTION = "_scaled_dot_product_cudnn_attention"
 CPU_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
 OTHER_ATTENTION = ("_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention")
@@ -929,6 +983,7 @@ _skipped_keys = _find("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS",
 _is_dispatched = _find("_C._dispatch_has_kernel", "check_indices", _nothing)
 _key = _parse_key(_KEY_NAME)
 _libraries: list[Any] = [torch.library.Library("aten", "IMPL")]
+_kernels: dict[tuple[AtenOp, bool], list[Callable[..., Any]]] = {}
 
 
 @cache
@@ -961,26 +1016,36 @@ intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else 
 indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
 
 
+def _call_kernel(kernel: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return kernel(function, args, kwargs)
+
+
 def add_kernel(
     op: AtenOp, kernel: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any], for_indices: bool = False
 ) -> None:
     """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
 
-    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded.
+    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded. A later kernel is
+    the `function` of an earlier one.
     """
+    kernels = _kernels.setdefault((op, for_indices), [])
+    kernels.append(kernel)
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 
     def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         switch(False)
         try:
-            return kernel(partial(op.redispatch, keys.remove(key)), args, kwargs)
+            function = partial(op.redispatch, keys.remove(key))
+            for later in kernels[:0:-1]:
+                function = partial(_call_kernel, later, function)
+            return kernel(function, args, kwargs)
         except Exception as error:
             _keep_text(error)
             raise
         finally:
             switch(True)
 
-    if CAN_INTERCEPT_OPS and key is not None:
+    if CAN_INTERCEPT_OPS and key is not None and len(kernels) == 1:
         hide_from_dynamo(route.__code__, callees_too=True)
         _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
 
