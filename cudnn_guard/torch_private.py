@@ -9,12 +9,14 @@ import contextlib
 import os
 import sys
 import threading
+from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import cache, partial
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
+from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -355,6 +357,9 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_use_count(storage._cdata)) - 1
 
 
+owners: Callable[[Tensor], int] = _find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
+
+
 def shared_storages() -> set[int]:
     """The `storage_address` of each that was sent to another process."""
     cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})
@@ -421,6 +426,24 @@ def eager_stance() -> Iterator[None]:
             _stance_users -= 1
             if not _stance_users:
                 _stance.close()
+
+
+@contextlib.contextmanager
+def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
+    """Enter that around each product and convolution that Inductor's code leaves to a library."""
+    table = vars(getattr(sys.modules.get("torch._inductor.select_algorithm"), "extern_kernels", _nothing))
+    names = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+    originals = {name: table[name] for name in names if name in table and not isinstance(table[name], partial)}
+
+    def call(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with context():
+            return kernel(*args, **kwargs)
+
+    table.update({name: partial(call, kernel) for name, kernel in originals.items()})
+    try:
+        yield
+    finally:
+        table.update(originals)
 
 
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
@@ -507,13 +530,49 @@ def intercept_module_calls(thread_local: object | None) -> None:
 
 # Optimizers
 
-_optimizers = sys.modules[Optimizer.__module__]
-# The dictionaries are used directly because a removable handle costs a tenth of a whole guarded call.
-BEFORE_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_pre_hooks", {})
-AFTER_OPTIMIZER_STEP: dict[object, Callable[..., None]] = getattr(_optimizers, "_global_optimizer_post_hooks", {})
-SEES_OPTIMIZERS = hasattr(_optimizers, "_global_optimizer_pre_hooks")
+_optimizers = vars(sys.modules[Optimizer.__module__])
+_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+SEES_OPTIMIZERS = all(name in _optimizers for name in _STEP_HOOKS)
 if not SEES_OPTIMIZERS:
     LOST["seeing optimizer steps, and so calling a step again"] = "torch.optim.optimizer._global_optimizer_pre_hooks"
+
+
+class _StepHooks(ChainMap[object, Any]):
+    """torch's table of hooks, followed by ours. What is registered or removed goes to torch's."""
+
+    def values(self) -> Any:
+        return [*self.maps[0].values(), *self.maps[1].values()]
+
+
+def step_hook_switch(*hooks: Callable[..., None]) -> tuple[Callable[[], None], Callable[[], None]]:
+    """Two functions that add and remove a hook before and one after each optimizer step.
+
+    They exchange the tables whole, because a step in another thread may be looping over them.
+    """
+    own = {name: _optimizers[name] for name in _STEP_HOOKS if SEES_OPTIMIZERS}
+    ours = {name: _StepHooks(table, {0: hook}) for (name, table), hook in zip(own.items(), hooks, strict=False)}
+    return partial(_optimizers.update, ours), partial(_optimizers.update, own)
+
+
+_GROUP = "_group_tensors_by_device_and_dtype"
+_group_tensors = _find(f"optim.Optimizer.{_GROUP}", "updating weights in chunks")
+
+
+@contextlib.contextmanager
+def regrouping_optimizer_tensors(regroup: Callable[[Any], Any]) -> Iterator[None]:
+    """torch's `foreach` and fused steps loop once over groups of tensors. They get `regroup` of those."""
+
+    def group(*args: Any, **kwargs: Any) -> Any:
+        groups = _group_tensors(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return groups
+        caller = sys._getframe(1)
+        is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
+        return regroup(groups) if is_torchs and caller.f_code.co_name.startswith(("_multi_", "_fused_")) else groups
+
+    with mock.patch.object(Optimizer, _GROUP, staticmethod(group)) if _group_tensors else contextlib.nullcontext():
+        yield
+
 
 # Autograd
 
@@ -600,6 +659,9 @@ def release_recomputation(frame: FrameType) -> None:
 @cache
 def _saved_names(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+backward_id: Callable[[], int] = _graph_task
 
 
 def in_backward() -> bool:
@@ -928,36 +990,42 @@ _higher_order_ops = _find("_ops._higher_order_ops", _IN_PLACE)
 _skipped_keys = _find("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", _IN_PLACE)
 _is_dispatched = _find("_C._dispatch_has_kernel", "check_indices", _nothing)
 _key = _parse_key(_KEY_NAME)
-CAN_INTERCEPT_OPS = _key is not None and _IN_PLACE not in LOST
-_libraries: list[Any] = []
+_libraries: list[Any] = [torch.library.Library("aten", "IMPL")]
+_kernels: dict[tuple[AtenOp, bool], list[Callable[..., Any]]] = {}
 
+
+@cache
+def _claim(name: str, feature: str) -> bool:
+    """Let every operation that has no kernel of ours pass a key. Only one library can do that."""
+    if _IN_PLACE in LOST or (key := _parse_key(name)) is None:
+        LOST.setdefault(feature, f"torch._C.DispatchKey.{name}")
+        return False
+    try:
+        _libraries.append(_make_library("IMPL", "_", name))
+        _libraries[-1].fallback_fallthrough()
+    except RuntimeError:
+        LOST[feature] = f"free dispatch key {name}"
+        return False
+    _skipped_keys.append(key)
+    for op in _higher_order_ops.values():
+        op.fallthrough(key)
+    return True
+
+
+CAN_INTERCEPT_OPS = _claim(_KEY_NAME, _IN_PLACE)
 intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
 ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
 
-# Indexing has a second such key, since it must be seen at every step, or never.
+# Indexing has a second such key, since it must be seen at every step, or never. It is claimed at its first use.
 _INDEX_KEY_NAME = "TESTING_ONLY_GenericWrapper"
 _index_key = _parse_key(_INDEX_KEY_NAME) if CAN_INTERCEPT_OPS else None
-if _index_key is None:
-    LOST["check_indices"] = f"torch._C.DispatchKey.{_INDEX_KEY_NAME}"
-
+claim_index_key = partial(_claim, _INDEX_KEY_NAME, "check_indices")
 intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else partial(_set_included, _index_key)
 indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
 
 
-def _pass_by(key: Any, name: str) -> None:
-    """For every operation that has no kernel of ours."""
-    _libraries.append(_make_library("IMPL", "_", name))
-    _libraries[-1].fallback_fallthrough()
-    _skipped_keys.append(key)
-    for op in _higher_order_ops.values():
-        op.fallthrough(key)
-
-
-if CAN_INTERCEPT_OPS:
-    _libraries.append(torch.library.Library("aten", "IMPL"))
-    _pass_by(_key, _KEY_NAME)
-if _index_key is not None:
-    _pass_by(_index_key, _INDEX_KEY_NAME)
+def _call_kernel(kernel: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return kernel(function, args, kwargs)
 
 
 def add_kernel(
@@ -965,21 +1033,27 @@ def add_kernel(
 ) -> None:
     """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
 
-    With `for_indices`, the switch is `intercept_indices`.
+    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded. A later kernel is
+    the `function` of an earlier one.
     """
+    kernels = _kernels.setdefault((op, for_indices), [])
+    kernels.append(kernel)
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 
     def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         switch(False)
         try:
-            return kernel(partial(op.redispatch, keys.remove(key)), args, kwargs)
+            function = partial(op.redispatch, keys.remove(key))
+            for later in kernels[:0:-1]:
+                function = partial(_call_kernel, later, function)
+            return kernel(function, args, kwargs)
         except Exception as error:
             _keep_text(error)
             raise
         finally:
             switch(True)
 
-    if CAN_INTERCEPT_OPS and key is not None:
+    if CAN_INTERCEPT_OPS and key is not None and len(kernels) == 1:
         hide_from_dynamo(route.__code__, callees_too=True)
         _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
 

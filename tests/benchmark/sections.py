@@ -2,12 +2,12 @@
 
 from loguru import logger
 
-from tests.benchmark import checks, degraded, endurance, healthy, memory, profile, programs, rivals
+from tests.benchmark import checks, degraded, endurance, healthy, memory, programs, rivals
 
 SECTIONS = {
     "cpu": healthy.on_the_cpu,
     "python-bound": healthy.python_bound,
-    "profile": profile.each_step,
+    "generate": healthy.generate,
     "gpu-bound": healthy.gpu_bound,
     "compiled": healthy.gpu_bound_compiled,
     "rescue": healthy.rescue,
@@ -25,9 +25,10 @@ SECTIONS = {
     "programs": programs.whole_programs,
     "recovery-time": degraded.recovery_time,
     "endurance": endurance.endurance,
+    "server": endurance.server,
     "rivals": rivals.one_fault,
 }
-WITHOUT_A_GPU = ["cpu", "profile", "endurance"]
+WITHOUT_A_GPU = ["cpu", "generate", "endurance", "server"]
 
 
 def jobs(section, budget):
