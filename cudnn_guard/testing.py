@@ -195,8 +195,12 @@ class _SmallGpu(_Timed):
 
     def move(self, storage: UntypedStorage, to_gpu: bool) -> None:
         fits = storage.nbytes() <= self.room() if to_gpu else fallback.may_serve(storage.nbytes())
-        if fits and torch_private.storage_address(storage) in self._storages:
+        if fits:
             self._place(storage, not to_gpu)
+
+    def has_made(self, storage: UntypedStorage) -> bool:
+        self.on_host()
+        return torch_private.storage_address(storage) in self._storages
 
     def holds(self, storage: UntypedStorage) -> bool:
         ref, _, is_on_host = self._storages.get(torch_private.storage_address(storage), (None, 0, False))

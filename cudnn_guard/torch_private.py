@@ -308,6 +308,9 @@ _use_count = _find(  # in torch 2.4, only a build for CUDA has it
 )
 
 
+free_blas_workspaces: Callable[[], None] = _find("_C._cuda_clearCublasWorkspaces", None, _nothing)
+
+
 def allocator_settings() -> str | None:
     """As in PYTORCH_CUDA_ALLOC_CONF. Setting one option resets the others."""
     settings: str | None = _memory_snapshot().get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF")
@@ -446,6 +449,7 @@ def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManage
         table.update(originals)
 
 
+COMPILE_WORKERS = "torch._inductor.compile_worker"
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
 COMPILED_CALL_PATH = os.path.join("torch", "_dynamo", "eval_frame.py")
 COMPILER_MODULES = ("torch._dynamo.convert_frame", "torch._inductor", "torch._logging", "torch._meta_registrations")
@@ -662,6 +666,11 @@ def _saved_names(node_type: type) -> list[str]:
 
 
 backward_id: Callable[[], int] = _graph_task
+
+
+keeps_graph: Callable[[], bool] = _find(
+    "_C._autograd._get_current_graph_task_keep_graph", "a loss's gradient in the place of its logits", lambda: True
+)
 
 
 def in_backward() -> bool:
@@ -1016,10 +1025,11 @@ CAN_INTERCEPT_OPS = _claim(_KEY_NAME, _IN_PLACE)
 intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
 ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
 
-# Indexing has a second such key, since it must be seen at every step, or never. It is claimed at its first use.
+# Indexing and a lack of memory share a second such key, since they must be seen at every step, or never.
+# It is claimed at its first use.
 _INDEX_KEY_NAME = "TESTING_ONLY_GenericWrapper"
 _index_key = _parse_key(_INDEX_KEY_NAME) if CAN_INTERCEPT_OPS else None
-claim_index_key = partial(_claim, _INDEX_KEY_NAME, "check_indices")
+claim_index_key = cache(partial(_claim, _INDEX_KEY_NAME, "check_indices"))
 intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else partial(_set_included, _index_key)
 indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
 
@@ -1029,15 +1039,18 @@ def _call_kernel(kernel: Callable[..., Any], function: Callable[..., Any], /, *a
 
 
 def add_kernel(
-    op: AtenOp, kernel: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any], for_indices: bool = False
+    op: AtenOp,
+    kernel: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+    for_indices: bool = False,
+    is_last: bool = False,
 ) -> None:
     """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
 
-    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded. A later kernel is
-    the `function` of an earlier one.
+    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded. Of two kernels,
+    the last is the `function` of the other.
     """
     kernels = _kernels.setdefault((op, for_indices), [])
-    kernels.append(kernel)
+    kernels.insert(len(kernels) * is_last, kernel)
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 
     def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -1046,7 +1059,7 @@ def add_kernel(
             function = partial(op.redispatch, keys.remove(key))
             for later in kernels[:0:-1]:
                 function = partial(_call_kernel, later, function)
-            return kernel(function, args, kwargs)
+            return kernels[0](function, args, kwargs)
         except Exception as error:
             _keep_text(error)
             raise

@@ -40,6 +40,7 @@ class SimulatedGpu(Protocol):
     peak: float
 
     def on_host(self) -> int: ...
+    def has_made(self, storage: UntypedStorage) -> bool: ...
     def usage(self) -> tuple[int, int]: ...
     def move(self, storage: UntypedStorage, to_gpu: bool) -> None: ...
     def room(self) -> int: ...
@@ -71,6 +72,7 @@ _thread = _ThreadState()
 _limit: Limit = 0
 _thread_limits: dict[int, Limit] = {}
 _buffers = 0
+_device_count = DEVICES
 _simulated_overflows: list[tuple[int, int]] = []
 
 
@@ -117,7 +119,9 @@ def on_host(device: torch.device | None = None) -> int:
     found = sum(gpu.on_host() for gpu in simulated) if simulated else 0
     if library is not None and library.state.pinned:
         counts = library.state.on_host
-        found += sum(counts[:]) if device is None else counts[device.index] if device.index < DEVICES else 0
+        found += (
+            sum(counts[:_device_count]) if device is None else counts[device.index] if device.index < DEVICES else 0
+        )
     return found
 
 
@@ -129,11 +133,11 @@ def pinned() -> int:
 
 def holds(storage: UntypedStorage) -> bool:
     """Whether it is in host memory. In an expandable segment only a part may be, and a small one does not count."""
-    if any(gpu.holds(storage) for gpu in simulated):
+    if simulated and any(gpu.holds(storage) for gpu in simulated):
         return True
-    if library is None or not library.state.pinned or storage.device.type != "cuda":
+    if library is None or not library.state.pinned or not (size := storage.nbytes()):
         return False
-    return bool(8 * library.c.bytes_on_host(storage.data_ptr(), storage.nbytes()) > storage.nbytes())
+    return bool(8 * library.c.bytes_on_host(storage.data_ptr(), size) > size)
 
 
 def room(limit: Limit) -> int:
@@ -263,11 +267,11 @@ def _publish(to: Library, before: dict[int, Limit]) -> None:
 
 def _attach() -> None:
     """It runs inside torch's start of CUDA, which an error would spoil."""
-    global library, _caps, _why_missing
+    global library, _caps, _why_missing, _device_count
     try:
         if torch.version.hip or torch.cuda.get_allocator_backend() != "native":
             raise Unavailable("it needs CUDA and torch's native allocator")
-        attached = Library()
+        attached, _device_count = Library(), torch.cuda.device_count()
         attached.state.reserve = RESERVE
         for segment in torch.cuda.memory_snapshot():
             _note_segment(attached, segment)

@@ -29,7 +29,7 @@ def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
         if (current := scope.current()) is None or health.is_capturing():
             return engine(roots, *args, **options)
         try:
-            with events.around_backward(current, roots):
+            with events.around_backward(current, roots, creates_graph=args[2]):
                 return _guarded(engine, roots, args, options, current)
         except BaseException as error:
             frames.hide(error)

@@ -49,10 +49,11 @@ class Budget:
     chunked: set[object] = field(default_factory=set)  # convolutions, by their shapes
     trust: Trust = field(default_factory=Trust)
     overwrites: bool = False  # whether a pass has written to what a recipe held
+    grows: bool = False  # whether a backward pass has added to a pass's graph
     has_offloaded: bool = False
     has_recomputed: bool = False
     has_large_ops: bool = False  # whether a loss or another operation has run in chunks
-    has_asked_for_room: bool = False
+    asked_at: float = math.inf  # the room on the GPU, when it last asked for more
     meter: Meter = field(default_factory=Meter)  # of the latest pass that was measured
     plan: weakref.ref[object] | None = None  # that ran the latest pass
     room: int | None = None  # on the GPU, before a pass, when the convolutions were tried
@@ -61,6 +62,7 @@ class Budget:
     watched: bool = True  # whether the latest pass is
     ran_short: bool = False  # whether the latest pass has
     overflows: bool = False  # whether the latest watched pass has overflowed
+    is_slowed: bool = False  # whether it has used any tensor in host memory
     reads_the_host: bool = False  # whether a product or a convolution in it had an operand there
     has_used_the_reserve: bool = False  # in the latest pass
     is_settled: bool = False  # nothing is left to learn or to time
@@ -78,7 +80,7 @@ class Budget:
     @property
     def needs_mode(self) -> bool:
         """Only the dispatch mode makes room, and sees how long what has overflowed takes."""
-        return self.watched or (self.overflows and not self.is_settled)
+        return self.watched or (self.is_slowed and not self.is_settled)
 
     @property
     def is_at_its_largest(self) -> bool:
@@ -92,6 +94,7 @@ class Budget:
             self.size, self._large_at = size, time.monotonic()
         self.watched, self._latest_size, self.passes = self._is_learning, size, self.passes + 1
         self.reads_the_host &= not self.watched
+        self.is_slowed &= not self.watched
         self.has_used_the_reserve = False
         self.ran_short, self.overflows = False, self.overflows and not self.watched
         if measures and (self.watched or not self.is_settled):
@@ -115,7 +118,8 @@ class Budget:
             if key not in self._policies:
                 more = key / _STEPS_OF_NEED * profile.total - absent / scale
                 theirs = [Limit(each.saved / scale, each.resident / scale - more) for each in limits]
-                self._policies[key] = planner.choose(profile, theirs, rates, may_offload)
+                largest = 2 * self.segment_share * room / scale if may_offload else math.inf
+                self._policies[key] = planner.choose(profile, theirs, rates, may_offload, largest)
             self.policy = self._policies[key].scaled(scale)
         return self.policy, limits if absent > 0 else []
 
@@ -134,7 +138,7 @@ class Budget:
         self._calm, self._is_learning, self._idle, self.is_spent, self.watched = [], True, 0, False, True
         if from_scratch:
             self.needs, self.chunked, self._margins, self.segment_share = [], set(), 1, Budget.segment_share
-            self.ran_short = self.is_settled = self.has_asked_for_room = False
+            self.ran_short = self.is_settled = False
 
     def note_overflow(self) -> bool:
         """Returns whether the pass was thought to fit, so that a watch may find the cure."""
@@ -147,6 +151,7 @@ class Budget:
         if self.segment_share > _LEAST_SEGMENT_SHARE:
             self.segment_share *= 0.7
             self.ran_short = True
+            self._policies.clear()
 
     def _look_back(self, device: torch.device | None) -> None:
         self.trust.has_ended |= any(each() is None for each in self._calm)
@@ -157,7 +162,7 @@ class Budget:
         else:
             self.is_settled = True
             self._mind_retries(device)
-        is_idle = not (self.policy.recompute or self.policy.offload or self.overflows or self.chunked)
+        is_idle = not (self.policy.recompute or self.policy.offload or self.is_slowed or self.chunked)
         self._idle = self._idle + 1 if is_idle and not self._is_learning else 0
         is_typical = self.is_at_its_largest or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
         self.is_spent = is_typical and self._idle > (_IDLE_PASSES if self.needs else 1)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import reserve, saved
+from cudnn_guard.memory import forward_pass, reserve, saved
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import tensors
 from cudnn_guard.state.device_memory import MIB
@@ -100,7 +100,8 @@ class _LogProbabilities(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             picked = logits.log_softmax(1, ctx.dtype).gather(1, index)
             return *torch.autograd.grad(picked, logits, grad, create_graph=True), None, None, None
-        result = logits.new_empty(logits.shape)
+        is_spare = logits.is_contiguous() and forward_pass.may_overwrite(logits)
+        result = logits.detach() if is_spare else logits.new_empty(logits.shape)
         for part, classes, part_grad, out in _chunks(logits, index, grad, result):
             output = _log_softmax(part, ctx.dtype)
             torch_private.log_softmax_backward(torch.zeros_like(output).scatter_(1, classes, part_grad), output, out)

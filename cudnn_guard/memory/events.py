@@ -31,7 +31,6 @@ from cudnn_guard.memory import (
     fragmentation,
     kernels,
     limits,
-    movable,
     optimizer_step,
     overflow,
     plan,
@@ -114,10 +113,12 @@ def after_settled_model(target: ModelTarget) -> None:
 
 
 @contextlib.contextmanager
-def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
+def around_backward(scope: Scope, roots: Sequence[Any], creates_graph: bool) -> Iterator[None]:
     passes = forward_pass.of_thread(threading.get_ident()) if forward_pass.passes else []
     is_inside = thread_state.in_model or scope.in_backward or scope.dry_run
-    if passes and (torch_private.CAN_READ_SAVED_TENSOR_HOOKS or not is_inside):
+    if passes and creates_graph and forward_pass.opened.current is not None:
+        forward_pass.opened.current.go_through_backward()
+    elif passes and (torch_private.CAN_READ_SAVED_TENSOR_HOOKS or not is_inside):
         forward_pass.end_open()
     try:
         with (
@@ -129,7 +130,7 @@ def around_backward(scope: Scope, roots: Sequence[Any]) -> Iterator[None]:
     except Exception as error:
         _forget_if_in_vain(error)
         raise
-    if not is_inside:
+    if not (is_inside or creates_graph):
         trained, _thread.trained = _thread.trained, {}
         if _is_short() or forward_pass.passes or _without_a_model.entries:
             unseen(
@@ -168,7 +169,7 @@ def _forget_if_in_vain(error: Exception) -> None:
 
 def _between_passes(scope: Scope, model: Module) -> None:
     overflow.tell(scope)
-    movable.note_call(model)
+    reclaim.note_call(model)
     reclaim.look(may_move=not _thread.trained and scope.settings.host_limit != 0)
     if not _thread.trained:  # otherwise it may have been a loss, which backward answers
         overflow.forget()

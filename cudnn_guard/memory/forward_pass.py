@@ -31,7 +31,7 @@ from cudnn_guard.memory.saved import KeptTensor, SavedStorage, SavedTensor, Save
 
 _SLACK = 0.04  # of what is saved, so that a pass fails only a few times
 _RECENT = 12  # saved tensors; the program lets go of most soon, so the others are looked at less often
-_MANY_OPS = 200  # fewer are not worth the risk of missing a write
+_MANY_OPS = 40  # fewer are not worth the risk of missing a write
 
 
 class Setting(NamedTuple):
@@ -70,6 +70,7 @@ class ForwardPass(SavedTensors):
     _has_hooks = False
     _has_shrunk = False
     _looked_at = 0  # the save at which it last looked everywhere
+    _squares = 0  # of the sizes of the saved tensors
     _dearest = 0  # the bytes that were dropped at nearly the policy's price
 
     def __init__(
@@ -133,6 +134,7 @@ class ForwardPass(SavedTensors):
             if settles:
                 self.settle()
         finally:
+            self.is_growing = False
             self._stack.close()
             with _lock:
                 _open_count -= 1
@@ -143,12 +145,32 @@ class ForwardPass(SavedTensors):
         """The model's part of the pass has ended, or all of it."""
         with self.lock, torch_private.unobserved():
             self.look()
-        if self._watched and self.saves:
+        if self._watched and self.total and not self.is_growing:
             profile, recorder = self._profile, self._recorder
             profile.total, profile.ops, profile.milliseconds = self.total, recorder.count, recorder.milliseconds
+            profile.typical = self._squares / self.total
             self.budget.note_profile(profile)
         self.budget.overwrites |= self._recorder.has_copied
         self.budget.has_recomputed |= self.dropped > 0
+
+    def go_through_backward(self) -> None:
+        """That pass makes a graph too, whose tensors join these. What it reads is kept, and may leave again."""
+        self.settle()
+        self.is_growing = self.budget.grows = True
+        self._recorder.stop_recording()
+
+    def note_back(self, value: Value) -> None:
+        self._recorder.note_back(value)
+        if self.is_growing:
+            self._seldom.append(weakref.ref(value))
+
+    def is_last_user(self, tensor: Tensor) -> bool:
+        """Whether nothing else will read the memory of a tensor that backward has just got."""
+        value = self._recorder.find(tensor.untyped_storage())
+        if value is None or value.saved is None or value.saved.count != 1 or value.readers or value.data is None:
+            return False
+        self._wait(value)
+        return torch_private.tensors_on(value.data) == len(value.saved.views) + (value.replayed is not None) + 1
 
     def can_relieve(self) -> bool:
         with self.lock:
@@ -193,15 +215,15 @@ class ForwardPass(SavedTensors):
             value = self._recorder.hold(storage)
             if value.saved is None:
                 self.note_held(value)
-            is_new, saved = not value.saved.views, SavedTensor(plain, value)
+            is_new, saved = not value.saved.count, SavedTensor(plain, value)
             if not is_new:
                 return saved
             value.saved.place, value.saved.unread = self.saves, value.nbytes
+            self._squares += value.nbytes**2
             self.total, self.unread = self.total + value.nbytes, self.unread + value.nbytes
             if self._in_use or self.unread > self._least_resident:
                 self.look(everywhere=False)
-        is_done = self._modes and not (self._watched or self._recorder.is_recording)
-        if is_done and self._modes[0] is self._recorder and self._may_stop_at(tensor):
+        if not (self._watched or self._recorder.is_recording or self.is_growing) and self._may_stop_at(tensor):
             self._stop_early()
         return saved
 
@@ -289,23 +311,38 @@ class ForwardPass(SavedTensors):
 
     def _candidates(self) -> list[Value]:
         found = [value for ref in self._free if (value := ref()) and value.saved and value.data is not None]
-        found = [value for value in found if value.saved.host is None and value.saved.original is None]
+        leaving = {id(ref()) for ref in self._copied}
+        found = list({id(value): value for value in found if id(value) not in leaving}.values())
         self._free = list(map(weakref.ref, found))
         return [value for value in found if value.saved.is_waiting and self.is_free(value)]
 
     def _may_stop_at(self, tensor: Tensor) -> bool:
         """Only when an operation saves its output: before it has run, the dispatcher counts on the mode."""
-        budget, node = self.budget, tensor.grad_fn
-        if budget.overwrites or budget.profile.ops < self._recorder.count + _MANY_OPS:
+        budget, recorder = self.budget, self._recorder
+        if not self._modes or self._modes[0] is not recorder:
+            return self._may_remove_hooks()
+        if budget.overwrites or budget.profile.ops < recorder.count + _MANY_OPS or (node := tensor.grad_fn) is None:
             return False
-        is_output = node is not None and torch_private.node_number(node) + 1 == torch_private.next_node_number()
-        return is_output and not torch_private.is_tracing() and self._recorder in torch_private.active_modes()
+        is_output = torch_private.node_number(node) + 1 == torch_private.next_node_number()
+        return is_output and not torch_private.is_tracing() and recorder in torch_private.active_modes()
+
+    def _may_remove_hooks(self) -> bool:
+        policy = self._policy
+        is_done = not policy.offload or (policy.waits_for_copies and self.offloaded >= policy.offload)
+        return (
+            is_done
+            and not (self.is_behind or self.budget.grows or self.budget.has_large_ops)
+            and torch_private.CAN_READ_SAVED_TENSOR_HOOKS
+        )
 
     def _stop_early(self) -> None:
         """The rest of the pass runs at full speed."""
-        self._modes.remove(self._recorder)
-        self._recorder.remove()
-        if self._policy.offload <= 0 and not self.is_behind and torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
+        if self._recorder in self._modes:
+            self._modes.remove(self._recorder)
+            self._recorder.remove()
+        if self._may_remove_hooks():
+            with torch_private.unobserved():
+                self.release(math.inf)
             self._remove_hooks()
 
     def _stop_recording(self) -> None:
@@ -333,6 +370,12 @@ def forget_ended() -> None:
 
 def of_thread(thread: int) -> list[ForwardPass]:
     return [each for ref in list(passes) if (each := ref()) is not None and each.thread == thread]
+
+
+def may_overwrite(tensor: Tensor) -> bool:
+    """Whether a derivative may put its result into a tensor that it has saved."""
+    alive = (each for ref in list(passes) if (each := ref()) is not None)
+    return not torch_private.keeps_graph() and any(each.is_last_user(tensor) for each in alive)
 
 
 def relieve(amount: int, thread: int, offloading: bool = True) -> bool:

@@ -13,7 +13,7 @@ import torch
 from cudnn_guard import torch_private
 from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
-from cudnn_guard.memory import chunks, watch, workspace
+from cudnn_guard.memory import chunks, reserve, watch, workspace
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.torch_private import AtenOp
 
@@ -24,12 +24,17 @@ class _ThreadState(threading.local):
 
 
 _thread = _ThreadState()
+_lock = threading.Lock()
 
 
 @contextlib.contextmanager
 def switched_on(budget: Budget | None = None) -> Iterator[None]:
     """In this thread, and in the backward passes that it starts. It need not end where it began."""
-    _add_kernels()
+    with _lock:
+        has_kernels = _add_kernels()
+    if not has_kernels:
+        yield
+        return
     _thread.users, _thread.budget = _thread.users + 1, budget or _thread.budget
     torch_private.intercept_indices(True)
     try:
@@ -46,22 +51,31 @@ def in_compiled_code() -> contextlib.AbstractContextManager[None]:
 
 
 @cache
-def _add_kernels() -> None:
+def _add_kernels() -> bool:
+    if not torch_private.claim_index_key():
+        return False
     for op in workspace.READ_MANY_TIMES:
         torch_private.add_kernel(op, partial(_with_operands_on_the_gpu, op), for_indices=True)
     for op, kernel in chunks.KERNELS.items():
-        torch_private.add_kernel(op, partial(_in_chunks, kernel), for_indices=True)
+        torch_private.add_kernel(op, partial(_in_chunks, kernel), for_indices=True, is_last=True)
+    return True
 
 
 def _with_operands_on_the_gpu(
     op: AtenOp, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     """Above autograd, a copy would be saved. So a pass that records a graph has the mode for this."""
-    if torch.is_grad_enabled() or not watch.needs_help(op, args):
+    if torch.is_grad_enabled():
         return function(*args, **kwargs)
-    if watch.is_active() or torch_private.is_tracing() or health.is_capturing():
+    places, is_chunked = workspace.read_many_times(op, args), watch.is_chunked(op, args)
+    if not (places or is_chunked) or watch.is_active() or torch_private.is_tracing() or health.is_capturing():
         return function(*args, **kwargs)
-    return watch.MemoryPressureMode(Budget(watched=False), may_chunk=True).dispatch(op, args, kwargs)
+    given = list(args)
+    for place in places:
+        given[place] = reserve.copy_on_the_gpu(args[place])
+    if is_chunked or any(given[place] is args[place] for place in places):
+        return watch.MemoryPressureMode(Budget(watched=False), may_chunk=True).dispatch(op, tuple(given), kwargs)
+    return function(*given, **kwargs)
 
 
 def _in_chunks(

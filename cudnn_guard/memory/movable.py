@@ -9,13 +9,14 @@ from __future__ import annotations
 import ctypes
 import enum
 import gc
+import inspect
 import sys
 import traceback
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, filterfalse, islice
-from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType
+from types import BuiltinFunctionType, FrameType, FunctionType, GetSetDescriptorType
 from typing import Any, NamedTuple
 from weakref import ReferenceType
 
@@ -30,6 +31,7 @@ from cudnn_guard.state.weak import WeakIdDict
 
 _MAX_NODES = 50_000
 _FRAMES_IN_USE = 3
+_OUR_REFERENCES = 3  # to a frame's variables; with more, the program holds `locals()`
 _LEAST_ADDRESS = 2**24
 _LONGEST_TABLE = 2**14  # of addresses, in a tensor
 _RUN = 2**26  # bytes of neighbours that go together, so that whole segments are freed
@@ -46,10 +48,11 @@ class Use(enum.IntEnum):
     """What a tensor is to the program, by how often it would cross the bus."""
 
     SAVED = 0  # for backward
-    IDLE = 1  # collected outputs, a table of embeddings, a model that is not called
-    STATE = 2  # an optimizer's
-    FROZEN = 3  # weights
-    TRAINED = 4  # weights and their gradients
+    COLLECTED = 1  # in a list
+    IDLE = 2  # a table of embeddings, or a model that is not called
+    STATE = 3  # an optimizer's
+    FROZEN = 4  # weights
+    TRAINED = 5  # weights and their gradients
 
 
 class Movable(NamedTuple):
@@ -57,8 +60,9 @@ class Movable(NamedTuple):
     use: Use
 
 
-def note_call(model: Module) -> None:
-    calls.put(model, (calls.get(model) or 0) + 1)
+def note_call(model: Module) -> int:
+    """Returns the model's count."""
+    return calls.put(model, (calls.get(model) or 0) + 1)
 
 
 def find(device: torch.device, saved: bool, lasting: bool) -> list[Movable]:
@@ -136,7 +140,7 @@ def _lasting(known: list[Tensor], optimizers: list[Optimizer], lists: list[Any])
     note((each for each in known if type(each) is Tensor and each.requires_grad and each.is_leaf), Use.TRAINED)
     if not any(name in sys.modules for name in _TAKE_ADDRESSES):  # such a library keeps them where Python can't see
         listed = set(map(id, _of_types(gc.get_referents(*lists), (Tensor,))))
-        note((each for each in known if id(each) in listed), Use.IDLE)
+        note((each for each in known if id(each) in listed), Use.COLLECTED)
     weights = [each for each in users.values() if each.requires_grad and each.is_leaf]
     owned = list(_plain([*map(torch_private.view_base, users.values()), *(each.grad for each in weights)]))
     users.update({id(each): each for each in owned})
@@ -165,7 +169,21 @@ def _plain(found: Iterable[Any]) -> Iterator[Tensor]:
 def _variables_in_use() -> list[object]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = (frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("cudnn_guard"))
-    return [value for frame in islice(callers, _FRAMES_IN_USE) for value in list(frame.f_locals.values())]
+    return [value for frame in islice(callers, _FRAMES_IN_USE) for value in _variables_of(frame)]
+
+
+def _variables_of(frame: FrameType) -> list[object]:
+    """Before Python 3.13 a function's frame keeps this copy of its variables, and so whatever it deletes later."""
+    variables, code = frame.f_locals, frame.f_code
+    found = list(variables.values())
+    if (
+        type(variables) is dict
+        and code.co_flags & inspect.CO_OPTIMIZED
+        and sys.getrefcount(variables) <= _OUR_REFERENCES
+    ):
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
+    return found
 
 
 def _tensors_among(variables: list[Any]) -> Iterator[Tensor]:

@@ -6,6 +6,7 @@ torch's own pinned allocator rounds up to powers of two and keeps what it has go
 from __future__ import annotations
 
 import contextlib
+import math
 import mmap
 import threading
 import time
@@ -40,16 +41,14 @@ _SIZE = attrgetter("size")
 _buffers: list[_Buffer] = []  # by size; pinning one anew would take longer than the copy
 _lock = threading.RLock()
 _most_lent = 0
-_was_used = False
 
 
 def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> Tensor | None:
     """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
-    global _most_lent, _was_used
+    global _most_lent
     with _lock:
         if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
             drop_spare()
-        _was_used = True
         for each in _buffers[bisect_left(_buffers, size, key=_SIZE) :]:
             if each.size <= 2 * size and each.borrower() is None and each.device == device:
                 each.borrower, each.used_at = weakref.ref(borrower), time.monotonic()
@@ -69,17 +68,9 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
         return tensor
 
 
-def was_used() -> bool:
-    """Whether a buffer has been asked for since the last call."""
-    global _was_used
-    answer, _was_used = _was_used, False
-    return answer
-
-
-def drop_spare(unused_for: float = 0.0) -> None:
+def drop_spare(used_before: float = math.inf) -> None:
     with _lock:
-        latest = time.monotonic() - unused_for
-        for each in [each for each in _buffers if each.used_at <= latest and each.borrower() is None]:
+        for each in [each for each in _buffers if each.used_at < used_before and each.borrower() is None]:
             _buffers.remove(each)
             fallback.count_buffers(-each.size)
             if each.device.type == "cuda":

@@ -6,9 +6,12 @@ Their storages stay the objects that they are, so views and tied weights follow.
 from __future__ import annotations
 
 import sys
+import sysconfig
 import threading
 import time
+import traceback
 from collections.abc import Callable
+from types import FrameType
 from typing import NamedTuple
 
 import torch
@@ -21,7 +24,16 @@ from cudnn_guard.memory import movable, saved
 from cudnn_guard.memory.movable import Use
 from cudnn_guard.state import device_memory
 
-_WAITING = ("threading", "queue", "selectors", "multiprocessing.", "concurrent.", "cudnn_guard.memory.overflow")
+_WAITING = (
+    "threading",
+    "queue",
+    "selectors",
+    "multiprocessing.",
+    "concurrent.",
+    "cudnn_guard.memory.overflow",
+    torch_private.COMPILE_WORKERS,
+)
+_LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 _ROUNDS = 6
 _WORTH_MOVING = device_memory.MIB
 _BATCH = 512 * device_memory.MIB  # so that the host holds little twice
@@ -34,7 +46,7 @@ class Target(NamedTuple):
 
     least: float  # whatever they are
     wanted: float
-    idle: float  # as far as idle ones can give them
+    collected: float  # as far as collected outputs can give them
     may_take_weights: bool  # for what is wanted
 
 
@@ -42,6 +54,7 @@ class Outcome(NamedTuple):
     moved_out: int = 0
     moved_back: int = 0
     busy_on_host: int = 0  # the bytes that would gain from coming back
+    has_spare_state: bool = False  # whether an optimizer's is in both places
     is_exhausted: bool = False  # whether nothing is left that may go
 
 
@@ -50,11 +63,15 @@ def arrange(device: torch.device, target: Target, flush: Callable[[], None]) -> 
     if not _others_wait():
         return Outcome(busy_on_host=fallback.on_host(device))
     found = [(each, fallback.holds(each.storage)) for each in movable.find(device, saved=False, lasting=True)]
+    if found and fallback.on_host(device):  # so there is no CUDA graph, which would hold their addresses
+        torch_private.free_blas_workspaces()
+    found = [pair for pair in found if all(gpu.has_made(pair[0].storage) for gpu in fallback.simulated)]
     sizes = [each.storage.nbytes() for each, _ in found]
     spare_state = sum(each.storage.nbytes() for each, there in found if each.use is Use.STATE and not there)
     takes_weights = target.may_take_weights and spare_state < _WORTH_MOVING  # they are dear, so they wait a round
     wanted = {
-        Use.IDLE: max(target.wanted, target.idle),
+        Use.COLLECTED: max(target.wanted, target.collected),
+        Use.IDLE: target.wanted,
         Use.STATE: target.wanted,
         Use.FROZEN: target.wanted if takes_weights else target.least,
         Use.TRAINED: target.wanted if takes_weights and target.wanted <= sum(sizes) else target.least,
@@ -63,12 +80,12 @@ def arrange(device: torch.device, target: Target, flush: Callable[[], None]) -> 
     back: list[UntypedStorage] = []
     gone, busy, is_exhausted = 0, 0, True
     for (each, is_there), size in zip(found, sizes, strict=True):
-        stays = is_there and (target.wanted > 0 if each.use is Use.IDLE else gone < target.wanted)
+        stays = is_there and (target.wanted > 0 if each.use is Use.COLLECTED else gone < target.wanted)
         goes = stays or (gone < max(wanted[each.use], target.least) and size >= _WORTH_MOVING)
-        goes &= size >= _WORTH_MOVING or each.use is Use.IDLE
+        goes &= size >= _WORTH_MOVING or each.use is Use.COLLECTED
         if goes != is_there:
             (out if goes else back).append(each.storage)
-        gone, busy = gone + size * goes, busy + size * (goes and each.use > Use.IDLE)
+        gone, busy = gone + size * goes, busy + size * (goes and each.use > Use.COLLECTED)
         is_exhausted &= goes or size < _WORTH_MOVING or (each.use is Use.TRAINED and target.wanted > sum(sizes))
     back.reverse()  # the hottest first
     moved_out = moved_back = 0
@@ -76,7 +93,12 @@ def arrange(device: torch.device, target: Target, flush: Callable[[], None]) -> 
         moved_out += _move(_take(out, _BATCH), to_gpu=False)
         flush()
         moved_back += _move(_take(back, _BATCH if out else sys.maxsize), to_gpu=True)
-    return Outcome(moved_out, moved_back, busy, is_exhausted)
+    state = {
+        fallback.holds(each.storage)
+        for each, _ in found
+        if each.use is Use.STATE and each.storage.nbytes() >= _WORTH_MOVING
+    }
+    return Outcome(moved_out, moved_back, busy, len(state) == 2, is_exhausted)
 
 
 def make_room_for_kernels(device: torch.device) -> bool:
@@ -136,9 +158,21 @@ def _move(batch: list[UntypedStorage], to_gpu: bool) -> int:
 def _others_wait() -> bool:
     frames = sys._current_frames()
     del frames[threading.get_ident()]
-    names = [str(frame.f_globals.get("__name__")) for frame in frames.values()]
+    names = [str(frame.f_globals.get("__name__")) for frame in frames.values() if _may_use_tensors(frame)]
     frames.clear()
     # On autograd's thread, the one that has called backward waits too.
     return sum(not name.startswith(_WAITING) for name in names) <= (
         torch_private.in_backward() and "torch.autograd.graph" in names
+    )
+
+
+def _may_use_tensors(top: FrameType) -> bool:
+    """Not a thread that is wholly in libraries that know nothing of torch, such as a notebook's or a logger's."""
+    frames = [frame for frame, _ in traceback.walk_stack(top)]
+    is_a_librarys = all(frame.f_code.co_filename.startswith(_LIBRARIES) for frame in frames)
+    names = (str(frame.f_globals.get("__name__")) for frame in frames)
+    return (
+        not is_a_librarys
+        or any("torch" in frame.f_globals for frame in frames)
+        or any("torch" in each for each in names)
     )

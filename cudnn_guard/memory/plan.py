@@ -100,8 +100,9 @@ class MemoryPlan(Plan[Target]):
         budget, room = _budget_of(target), device_memory.room_on(target.gpu())
         more = room is None or budget.room is None or room > budget.room * (1 + _MORE_ROOM)
         budget.room = room if more else budget.room
-        if more or budget.overflows:
-            budget.watch(from_scratch=more)
+        if room is None or budget.overflows or (more and budget.chunked):
+            budget.watch(from_scratch=room is None)
+            budget.chunked = set() if more else budget.chunked
         return [None] if more and not watch.is_possible(target) else []
 
     def is_needed(self, target: Target) -> bool:
@@ -151,8 +152,8 @@ class MemoryPlan(Plan[Target]):
         fragmentation.avoid(self, target.gpu())
         limit = 0 if limits.is_searching() or fallback.why_pointless(device) else scope.settings.host_limit
         if budget.moves != reclaim.moves():
+            budget.moves = reclaim.moves()
             budget.watch()
-            budget.moves, budget.chunked = reclaim.moves(), set()
         may_fit = budget.ran_short or not budget.overflows
         if budget.has_used_the_reserve and (gpu := target.gpu()):
             reserve.of(gpu).fill()  # now, while there is room
@@ -173,9 +174,9 @@ class MemoryPlan(Plan[Target]):
         policy, allowed = budget.plan_pass(room, speeds, may_offload=limit != 0)
         if not watch.is_possible(target):
             policy, allowed = Policy(offload=math.inf), [Limit(_EVERYTHING, 0)]
-        elif policy.wants_room > _MORE_ROOM * room and not budget.has_asked_for_room:
-            budget.has_asked_for_room = True
-            reclaim.want_state_out(device, room + policy.wants_room)
+        elif allowed and limit != 0 and room < budget.asked_at * (1 - 2 * _MORE_ROOM):
+            budget.asked_at, needed = room, policy.recompute + policy.offload
+            reclaim.want_room(device, room + policy.wants_room * (policy.wants_room > _MORE_ROOM * room), room + needed)
         if not (allowed or budget.needs_mode or budget.chunked or budget.reads_the_host or budget.has_large_ops):
             return None
         weights = (weight for model in target.models() for weight in index_of(model).parameters())
@@ -193,7 +194,7 @@ class MemoryPlan(Plan[Target]):
         now, knows = time.monotonic(), budget.is_settled or budget.passes > _PASSES_TO_SETTLE
         if knows and (budget.told_at is None or now > budget.told_at + _REMIND_EVERY):
             budget.told_at = now
-            if budget.policy.offload or budget.overflows:
+            if budget.policy.offload or budget.is_slowed:
                 name, how = type(unwrapped(model)).__name__, how_slow(budget, as_ratio=True)
                 log("WARNING", f"cudnn_guard: {name} runs {how} With `host_memory=0` it would raise the error.")
 

@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
+from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
+from torch.nn import Module
 
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import open_scopes
@@ -21,14 +23,15 @@ from cudnn_guard.memory import fragmentation, movable, optimizer_step, pinned, p
 from cudnn_guard.state import device_memory
 
 _LONGEST_WAIT = 1024  # looks
-_CALM_LOOKS = 6  # with no use of host memory, after which its spare part goes
+_CALM_LOOKS = 8  # with no use of host memory, after which its spare part goes
 _RECURRING = 10.0  # seconds; a guard that is entered again so soon finds its spare memory
-_STALE = 120.0  # seconds, for a spare buffer
+_SECOND_WAIT = 4  # looks; and so it grows
+_BUSY_CALLS = 2
 # Shares of a GPU.
-_MARGIN = 0.04
+_MARGIN = 0.06
 _LEAST_WORK = 0.15
 _WORK_UNDER_A_REMEDY = 0.25
-_IDLE_AHEAD = 0.3  # what piles up would otherwise overflow again at once
+_AHEAD = 0.3  # what piles up would otherwise overflow again at once
 _ROOMY = 0.125
 
 
@@ -37,6 +40,7 @@ class _Usage(NamedTuple):
 
     limit: int
     allocated: int  # on the GPU and in host memory
+    retries: int  # of the allocator
 
 
 @dataclass(eq=False)
@@ -45,8 +49,10 @@ class _Gpu:
 
     device: torch.device
     work: float = 0.0  # the bytes that the program needs beyond what it holds between passes
-    resting: int = 0  # the bytes that were in host memory after the last flush
+    resting: int = 0  # the bytes of tensors that were in host memory after the last flush
     room: float = 0.0  # at the last flush
+    allocated: int = 0
+    segments: int = 0  # their bytes in host memory
     outcome: placement.Outcome = field(default_factory=placement.Outcome)
     looks: int = 0  # since the last flush
     wait: int = 1
@@ -56,7 +62,10 @@ class _Gpu:
     is_dirty: bool = True  # whether anything has overflowed since the last flush
     is_unarranged: bool = True  # since lasting tensors were last placed
     has_a_remedy: bool = False  # later calls will need less than the peak shows
-    wants_state_out: bool = False
+    is_outdated: bool = False  # what was known of the models' calls
+    collected: float = 0.0  # the work that collected outputs have been asked to make way for
+    retries: int = 0
+    retried_looks: int = 0  # in a row
 
 
 @dataclass
@@ -64,7 +73,8 @@ class _State:
     gpus: dict[torch.device, _Gpu] = field(default_factory=dict)
     moves: int = 0
     calm_looks: int = 0
-    plugs: list[int] = field(default_factory=list)
+    times: deque[float] = field(default_factory=lambda: deque(maxlen=_CALM_LOOKS))  # of the latest looks
+    plugs: list[tuple[int, int, int]] = field(default_factory=list)  # address, size and device
     left_at: float = -_RECURRING  # when the last guard ended with anything to give back
     timer: threading.Timer | None = None
 
@@ -102,11 +112,18 @@ def note_remedy(needs_less: bool) -> None:
     reserve.release()
 
 
-def want_state_out(device: torch.device, work: float) -> None:
-    """For so much work, the optimizer's state is cheaper to give up than saved tensors."""
+def want_room(device: torch.device, work: float, for_collected: float) -> None:
+    """The optimizer's state and collected outputs are cheaper to give up than saved tensors, for so much work."""
     gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device, is_dirty=False, is_unarranged=False))
-    gpu.work, gpu.wants_state_out = max(gpu.work, work), True
+    gpu.work, gpu.collected = max(gpu.work, work), for_collected
     optimizer_step.begin()
+
+
+def note_call(model: Module) -> None:
+    """A model that seemed idle when tensors were last placed may turn out to be the busiest."""
+    if movable.note_call(model) == _BUSY_CALLS and len(movable.calls.entries) > 1:
+        for gpu in list(gpus.values()):
+            gpu.is_outdated |= gpu.outcome.busy_on_host > 0
 
 
 def look(may_move: bool = False) -> None:
@@ -115,18 +132,18 @@ def look(may_move: bool = False) -> None:
         return
     try:
         saved.end_abandoned_copies()
-        _state.calm_looks = 0 if pinned.was_used() else _state.calm_looks + 1
+        _state.calm_looks += 1
+        _state.times.append(time.monotonic())
         for gpu in list(gpus.values()):
             _look_at(gpu, may_move)
         reserve.release_unused()
-        pinned.drop_spare(unused_for=_STALE)
+        if len(_state.times) == _CALM_LOOKS:
+            pinned.drop_spare(used_before=_state.times[0])
         if _state.calm_looks >= _CALM_LOOKS:
-            _drop_spare()
-            if not fallback.on_host():
+            fallback.drop_spare()
+            if not (fallback.on_host() or any(gpu.collected for gpu in gpus.values())):
                 gpus.clear()
-                fragmentation.allow_if_unneeded()
-                if not fragmentation.holders:
-                    fallback.end_the_reserve()
+                after_ended_plans()
     finally:
         _lock.release()
 
@@ -140,7 +157,7 @@ def after_ended_plans() -> None:
 def flush() -> None:
     """At once, for a pass that is to learn what fits."""
     with _lock:
-        if any(fallback.on_host(gpu.device) > gpu.resting for gpu in list(gpus.values())):
+        if any(_has_cached_host_memory(gpu) for gpu in list(gpus.values())):
             _flush()
 
 
@@ -160,28 +177,37 @@ def after_the_last_guard() -> None:
     state.left_at = now
 
 
+def _has_cached_host_memory(gpu: _Gpu) -> bool:
+    """As far as can be told without a walk through torch's cache."""
+    usage = _usage(gpu.device)
+    has_shrunk = usage.allocated < gpu.allocated - _ROOMY * usage.limit
+    return fallback.on_host(gpu.device) > gpu.segments or (gpu.resting > 0 and has_shrunk)
+
+
 def _look_at(gpu: _Gpu, may_move: bool) -> None:
-    limit, allocated = _usage(gpu.device)
+    limit, allocated, retries = _usage(gpu.device)
     gpu.looks += 1
     if gpu.has_a_remedy:
         _flush()
         fallback.set_peak(gpu.device, min(fallback.peak(gpu.device), allocated + _WORK_UNDER_A_REMEDY * limit))
         gpu.has_a_remedy = False
-    room, peak = limit - allocated + gpu.resting, fallback.peak(gpu.device)
-    work = peak - allocated + _MARGIN * limit
-    may_gain = (
-        may_move and gpu.is_unarranged and not gpu.outcome.is_exhausted and (gpu.outcome.moved_out or gpu.wait < 5)
-    )
-    if may_gain or (gpu.is_dirty and (gpu.looks >= gpu.wait or room > gpu.room + _ROOMY * limit)):
+    room, work = limit - allocated + gpu.resting, fallback.peak(gpu.device) - allocated + _MARGIN * limit
+    # A step that fits only after the allocator has flushed its cache is slow too.
+    gpu.retried_looks, gpu.retries = gpu.retried_looks + 1 if retries != gpu.retries else 0, retries
+    is_due = gpu.looks >= gpu.wait
+    may_gain = not gpu.outcome.is_exhausted and (gpu.outcome.moved_out > 0 or gpu.wait <= _SECOND_WAIT)
+    if may_move and gpu.is_unarranged and (may_gain or is_due):
+        gpu.work, gpu.wait = max(gpu.work, work, _LEAST_WORK * limit), min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT)
+        gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
+        _arrange(gpu, has_overflowed=True)
+    elif may_move and (gpu.collected or gpu.is_outdated):
+        _arrange(gpu, has_overflowed=gpu.is_outdated)
+    elif may_move and gpu.retried_looks > 1 and gpu.outcome.has_spare_state and not gpu.is_dirty:
+        gpu.work = max(gpu.work, room) + _ROOMY * limit
+        _arrange(gpu, has_overflowed=False)
+    elif (gpu.is_dirty and is_due) or ((gpu.is_dirty or gpu.resting) and room > gpu.room + _ROOMY * limit):
         _flush()
-        gpu.wait = min(4 * gpu.wait, _LONGEST_WAIT)
-        if may_move and gpu.is_unarranged:
-            gpu.work = max(gpu.work, work, _LEAST_WORK * limit)
-            gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
-            _arrange(gpu, _LEAST_WORK, may_take_weights=True)
-    elif may_move and gpu.wants_state_out:
-        _flush()
-        _arrange(gpu, 0.0, may_take_weights=False)
+        gpu.wait = min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT) if is_due else gpu.wait
     elif may_move and gpu.resting and not gpu.is_dirty:
         if gpu.looks >= gpu.window:
             _flush()
@@ -190,34 +216,41 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
         is_roomy = room - gpu.work > min(gpu.resting, _ROOMY * limit if gpu.outcome.busy_on_host else gpu.resting)
         gpu.roomy_looks = gpu.roomy_looks + 1 if is_roomy else 0
         if gpu.roomy_looks >= gpu.patience:
-            _flush()
-            _arrange(gpu, 0.0, may_take_weights=False)
+            _arrange(gpu, has_overflowed=False)
             gpu.patience *= 1 if gpu.outcome.moved_back else 4
 
 
-def _arrange(gpu: _Gpu, least_work: float, may_take_weights: bool) -> None:
-    limit, allocated = _usage(gpu.device)
-    wanted = allocated + gpu.work - limit
-    idle = wanted + _IDLE_AHEAD * limit if may_take_weights and wanted > 0 else 0.0
-    target = placement.Target(allocated + least_work * limit - limit, wanted, idle, may_take_weights)
+def _arrange(gpu: _Gpu, has_overflowed: bool) -> None:
+    _flush()
+    limit, allocated, _ = _usage(gpu.device)
+    beyond = allocated - limit  # with no work at all
+    wanted = beyond + gpu.work
+    collected = max(beyond + gpu.collected, wanted if has_overflowed else 0.0)
+    collected += _AHEAD * limit * (collected > 0)
+    target = placement.Target(beyond + _LEAST_WORK * limit * has_overflowed, wanted, collected, has_overflowed)
     gpu.outcome = placement.Outcome()
-    if max(wanted, gpu.resting) >= device_memory.MIB:
+    if max(wanted, collected, gpu.resting) >= device_memory.MIB:
         gpu.outcome = placement.arrange(gpu.device, target, _flush)
+        _flush()
     if gpu.outcome.moved_out or gpu.outcome.moved_back:
         _state.moves += 1
         fragmentation.avoid(gpu, gpu.device)
-        _flush()
         gpu.wait = 1
     gpu.work = min(gpu.work, gpu.room)  # or the next round would ask for what this one has declined, and more
-    gpu.is_unarranged, gpu.wants_state_out, gpu.roomy_looks = False, False, 0
+    gpu.is_unarranged = gpu.is_outdated = False
+    gpu.collected = gpu.roomy_looks = gpu.retried_looks = 0
+    gpu.retries = _usage(gpu.device).retries
     fallback.set_peak(gpu.device, 0)
 
 
 def _usage(device: torch.device) -> _Usage:
     if device.type != "cuda":
-        return _Usage(*next((gpu.usage() for gpu in fallback.simulated), (0, 0)))
-    allocated = torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["current"]
-    return _Usage(device_memory.limit_on(device), allocated)
+        return _Usage(*next((gpu.usage() for gpu in fallback.simulated), (0, 0)), 0)
+    stats = torch.cuda.memory_stats_as_nested_dict(device)
+    allocated = stats["allocated_bytes"]["all"]["current"] - sum(
+        size for _, size, at in _state.plugs if at == device.index
+    )
+    return _Usage(device_memory.limit_on(device), allocated, stats["num_alloc_retries"])
 
 
 def _let_go_later() -> None:
@@ -251,13 +284,15 @@ def _drop_spare() -> None:
 def _flush(plugs: bool = True) -> None:
     saved.end_abandoned_copies()
     while _state.plugs:
-        torch.cuda.caching_allocator_delete(_state.plugs.pop())
+        torch.cuda.caching_allocator_delete(_state.plugs.pop()[0])
     torch.cuda.empty_cache()
     if plugs:
         _plug_holes()
     for gpu in list(gpus.values()):
-        gpu.looks, gpu.is_dirty, gpu.resting = 0, False, fallback.on_host(gpu.device)
-        gpu.room = room_on(gpu.device) or 0.0
+        limit, gpu.allocated, _ = _usage(gpu.device)
+        gpu.segments = fallback.on_host(gpu.device)
+        gpu.resting = gpu.segments - sum(size for _, size, index in _state.plugs if index == gpu.device.index)
+        gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - gpu.allocated + gpu.resting
 
 
 def _plug_holes() -> None:
@@ -277,8 +312,9 @@ def _plug_holes() -> None:
         for hole in sorted(holes):
             for _ in range(8):  # a hole on the GPU may be of the same size
                 address = torch.cuda.caching_allocator_alloc(*hole)
-                (_state.plugs if (is_plug := bytes_on_host(address, hole[0])) else wrong).append(address)
-                if is_plug:
+                if bytes_on_host(address, hole[0]):
+                    _state.plugs.append((address, *hole[:2]))
                     break
+                wrong.append(address)
     for address in wrong:
         torch.cuda.caching_allocator_delete(address)

@@ -143,7 +143,7 @@ class Recorder(torch_private.DispatchMode):
         """The present value of a storage, which keeps its bytes from now on. It is being saved."""
         if self._weights:
             self._cut_if_resharded()
-        value = self._find(storage) or Value(None, storage.nbytes())
+        value = self.find(storage) or Value(None, storage.nbytes())
         if value.segment != self._segment:
             value.call = None
         if value.data is None:
@@ -157,12 +157,16 @@ class Recorder(torch_private.DispatchMode):
                 self._saved_bytes += value.nbytes
         return value
 
+    def note_back(self, value: Value) -> None:
+        """It has a new storage."""
+        self._held[id(value.data)] = weakref.ref(value)
+
     def before_write(self, tensor: Tensor) -> Value | None:
         """Set the old value apart from the storage. Returns it, if a recipe can start from it."""
         if not tensors.is_plain(tensor := torch_private.as_kernels_see(tensor)):
             return None
         storage = tensor.untyped_storage()
-        if (value := self._find(storage)) is None:
+        if (value := self.find(storage)) is None:
             return None
         vars(storage).pop(_TAG, None)
         if value.data is not None:
@@ -178,7 +182,7 @@ class Recorder(torch_private.DispatchMode):
             if (storage := self._tagged.pop()()) is not None:
                 vars(storage).pop(_TAG, None)
 
-    def _find(self, storage: UntypedStorage) -> Value | None:
+    def find(self, storage: UntypedStorage) -> Value | None:
         if (tag := storage.__dict__.get(_TAG)) is not None and tag[0] is self:
             return tag[1]  # type: ignore[no-any-return]
         ref = self._held.get(id(storage))
@@ -240,7 +244,7 @@ class Recorder(torch_private.DispatchMode):
             is_here = tensor.device == self._device
             if not is_bytes_alone(tensor) or (not is_here and tensor.dim()):
                 return
-            value = self._find(storage := tensor.untyped_storage())
+            value = self.find(storage := tensor.untyped_storage())
             for _, made in outputs:
                 if made is storage and (value := target) is None:
                     return  # a view that its schema does not admit
@@ -264,7 +268,7 @@ class Recorder(torch_private.DispatchMode):
         call.flags, call.is_in_place = torch_private.kernel_flags() if kind.is_heavy else None, target is not None
         call.inputs, call.outputs, call.may_round_otherwise = [], [], kind.is_convolution
         for within, place, tensor, storage, value, is_made, weighs, is_here in found:
-            value = value or self._find(storage) or Value(None, storage.nbytes())
+            value = value or self.find(storage) or Value(None, storage.nbytes())
             if not (is_made and storage.resizable()):  # or else NumPy or a file has it
                 self._hold_as_input(value, tensor, storage, weighs, is_here)
             value.readers += 1

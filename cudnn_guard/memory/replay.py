@@ -143,7 +143,7 @@ def cost_of(value: Value) -> Cost:
             for given in call.inputs:
                 if (saved := given.saved) is None:
                     stack.append(given)
-                elif not (saved.views or saved.layouts):
+                elif not saved.count:
                     held[id(given)] = given.nbytes
     return Cost(milliseconds, list(ops.values()), sum(held.values()))
 

@@ -57,6 +57,7 @@ class Reserve:
     def run(self, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
         """With the reserve free for it, and with copies there of the arguments that are in host memory."""
         self.take()  # what the last chunk's result held
+        _refusals.pop(self._device, None)
         room = self._size * self._most
         self._parts.clear()
         fits = [isinstance(each, Tensor) and each.nbytes < room and is_on_host(each) for each in args]
@@ -102,6 +103,8 @@ def on_the_gpu(sizes: list[int], device: torch.device) -> list[Tensor]:
 
 def copy_on_the_gpu(tensor: Tensor) -> Tensor:
     """Or the tensor itself, if there is no room."""
+    if _refusals and was_refused(tensor.nbytes, tensor.device):
+        return tensor
     room = _try(lambda: [torch.empty_like(tensor)], tensor.nbytes, tensor.device)
     return room[0].copy_(tensor) if room else tensor
 

@@ -7,7 +7,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -31,21 +31,21 @@ unpack: Callable[[Any], Tensor] = methodcaller("get")
 class _Copy(NamedTuple):
     """One that is under way. Its memory must stay: emptying torch's cache waits for no stream but the owner's."""
 
-    saved: weakref.ref[SavedStorage]
     data: UntypedStorage
     done: torch.cuda.Event
     stream: torch.cuda.Stream  # the owner's
 
 
-_copies: dict[int, _Copy] = {}
+_copies: dict[weakref.ref[SavedStorage], _Copy] = {}
+_abandoned: list[weakref.ref[SavedStorage]] = []  # a callback in Python could swallow Ctrl-C
 
 
 def end_abandoned_copies() -> None:
     """Free the memory of those whose tensors have ended meanwhile."""
-    for key, copy in list(_copies.items()):
-        if copy.saved() is None:
-            copy.stream.wait_event(copy.done)
-            _copies.pop(key, None)
+    with contextlib.suppress(IndexError):
+        while _abandoned:
+            if (copy := _copies.pop(_abandoned.pop(), None)) is not None:
+                copy.stream.wait_event(copy.done)
 
 
 class KeptTensor:
@@ -70,21 +70,30 @@ class KeptTensor:
         return self.tensor
 
 
+class View(KeptTensor):
+    """A saved tensor, of which only the layout stays when its storage leaves."""
+
+    __slots__ = ("layout",)
+
+    layout: Layout | None
+
+
 class SavedTensor:
     """What autograd holds in the place of a tensor whose storage may leave the device."""
 
-    __slots__ = ("_index", "_storage", "_value")
+    __slots__ = ("_storage", "_value", "_view")
 
     def __init__(self, tensor: Tensor, value: Value) -> None:
-        self._value, self._storage, self._index = value, value.saved, len(value.saved.views)
-        value.saved.views.append(KeptTensor(tensor, may_hold_it=False))
+        self._value, self._storage, self._view = value, value.saved, View(tensor, may_hold_it=False)
+        self._view.layout = None
+        value.saved.views.append(self._view)
+        value.saved.count += 1
 
     def get(self) -> Tensor:
-        saved = self._storage
-        if saved.views:
-            saved.owner.note_read(saved)
-            return saved.views[self._index].get()  # type: ignore[no-any-return]
-        return self._value.view(saved.layouts[self._index])
+        if (layout := self._view.layout) is not None:
+            return self._value.view(layout)
+        self._storage.owner.note_read(self._storage)
+        return self._view.get()
 
 
 class SavedStorage:
@@ -95,14 +104,14 @@ class SavedStorage:
 
     host: Tensor | None = None
     original: Original | None = None  # once it has been dropped
-    in_flight: torch.cuda.Event | None = None
+    in_flight: weakref.ref[SavedStorage] | None = None  # the key of its copy
     is_waiting = True  # whether backward has yet to have it brought back
-    layouts: Sequence[Layout] = ()  # of its views, once it has left
+    count = 0  # how often it has been saved
     unread = absent = 0  # its parts of the owner's figures
 
     def __init__(self, owner: SavedTensors, place: float) -> None:
         self.owner, self.place = owner, place
-        self.views: list[KeptTensor] = []  # until it first leaves
+        self.views: list[View] = []  # those since it was last away
 
 
 class SavedTensors:
@@ -113,6 +122,7 @@ class SavedTensors:
     """
 
     has_replayed = False
+    is_growing = False  # whether backward adds to the graph, and so frees nothing
     _refused_at = math.inf  # the unread bytes, below which the GPU is asked for room again
 
     def __init__(
@@ -125,6 +135,8 @@ class SavedTensors:
         self.lock = threading.RLock()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._side = side_streams(device)[0] if self._stream and host_limit != 0 else None  # now, while there is room
+        self._index, self._raw_stream = device.index, self._stream and self._stream.cuda_stream
+        self._ready: Any = self._side and torch.cuda.Event()
         self._copied: deque[weakref.ref[Value]] = deque()  # in both places, the one that is needed last first
         self._away: list[weakref.ref[Value]] = []  # on the host only
         self._unchecked: list[Replay] = []
@@ -132,7 +144,8 @@ class SavedTensors:
 
     def is_free(self, value: Value) -> bool:
         """Whether nothing but autograd uses its memory, so that giving it up would free that."""
-        return value.data is not None and torch_private.tensors_on(value.data) <= len(value.saved.views)
+        ours = len(value.saved.views) + (value.replayed is not None)
+        return value.data is not None and torch_private.tensors_on(value.data) <= ours
 
     def can_drop(self, value: Value) -> bool:
         call, trust = value.call, self._trust
@@ -151,7 +164,7 @@ class SavedTensors:
 
     def offload(self, value: Value) -> bool:
         """Start its copy to the host, if the limit allows."""
-        if not self._copy_out(value):
+        if value.saved.host is None and not self._copy_out(value):
             return False
         value.call = None
         self.offloaded += value.nbytes
@@ -179,11 +192,13 @@ class SavedTensors:
     def note_read(self, saved: SavedStorage) -> None:
         """Backward has asked for it, so it will soon be freed."""
         self._trust.is_read = True
-        self.unread, self.absent = self.unread - saved.unread, self.absent - saved.absent
-        saved.unread = saved.absent = 0
-        if _copies:
+        self.absent, saved.absent = self.absent - saved.absent, 0
+        if self.is_growing:
+            return
+        self.unread, saved.unread = self.unread - saved.unread, 0
+        if _abandoned:
             end_abandoned_copies()
-        while self._away:
+        while self._away and self.unread < self._refused_at:
             with self.lock:
                 ref = self._away.pop()
                 if (value := ref()) is not None and value.data is None and not self._fetch_ahead(value):
@@ -194,18 +209,23 @@ class SavedTensors:
     def use(self, value: Value) -> None:
         """Have it on the device, ready for the current stream."""
         saved, stream = value.saved, self._stream
-        is_own_stream = stream is None or torch_private.raw_stream(self.device.index) == stream.cuda_stream
+        is_own_stream = self._is_on_own_stream()
         with self.lock:
             if value.data is None:
                 with contextlib.nullcontext() if is_own_stream else torch.cuda.stream(stream):
                     self._restore(value)
-            saved.is_waiting = False
+            if saved.is_waiting or self.is_growing:
+                saved.is_waiting = self.is_growing
+                self.note_back(value)
             self.note_read(saved)
             self._wait(value)
         if stream is not None and not is_own_stream and value.data is not None:
             current = torch.cuda.current_stream(self.device)
             current.wait_stream(stream)
             _bytes_of(value.data).record_stream(current)
+
+    def note_back(self, value: Value) -> None:
+        """It is on the device again."""
 
     def _restore(self, value: Value) -> None:
         saved = value.saved
@@ -244,7 +264,7 @@ class SavedTensors:
         saved = value.saved
         if self.absent - saved.absent < must_be_absent(self.limits, self.unread, _REUSED_SHARE) > 0:
             return False
-        if self.unread >= self._refused_at or not torch_private.in_backward():
+        if not torch_private.in_backward():
             return False
         if (room := self._try_to_allocate(value.nbytes)) is None:
             self._refused_at = self.unread - value.nbytes
@@ -254,13 +274,12 @@ class SavedTensors:
         return True
 
     def _try_to_allocate(self, nbytes: int) -> UntypedStorage | None:
-        if self._stream is None:
+        if self._stream is None or not self._is_on_own_stream():
             return None
         with (
             contextlib.suppress(torch.cuda.OutOfMemoryError),
             torch_private.unobserved(),  # no watch makes room
             fallback.using(fallback.Mode.GPU_ONLY),
-            torch.cuda.stream(self._stream),
         ):
             room = torch.empty(nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
             return None if fallback.holds(room) else room
@@ -273,39 +292,52 @@ class SavedTensors:
         return saved.host is not None
 
     def _copy(self, value: Value, outwards: bool) -> None:
-        saved = value.saved
+        saved, side, stream = value.saved, self._side, self._stream
         if saved.host is None or value.data is None:
             return
-        side = self._side
-        if side and self._stream:
-            side.wait_stream(self._stream)
-        with torch_private.unobserved(), torch.cuda.stream(side) if side else contextlib.nullcontext():
-            here = _bytes_of(value.data)
-            target, source = (saved.host, here) if outwards else (here, saved.host)
-            target.copy_(source, non_blocking=True)
-        if side and self._stream:
-            end_abandoned_copies()
-            saved.in_flight = side.record_event()
-            _copies[id(saved)] = _Copy(weakref.ref(saved), value.data, saved.in_flight, self._stream)
+        here = _bytes_of(value.data)
+        target, source = (saved.host, here) if outwards else (here, saved.host)
+        with torch_private.unobserved():
+            if side is None or stream is None:
+                target.copy_(source)
+                return
+            self._ready.record(stream)
+            self._ready.wait(side)
+            is_plain = self._is_on_own_stream() and torch.cuda.current_device() == self.device.index
+            with contextlib.nullcontext() if is_plain else torch.cuda.stream(stream):
+                try:
+                    torch.cuda.set_stream(side)  # which is much faster than its context manager
+                    target.copy_(source, non_blocking=True)
+                finally:
+                    torch.cuda.set_stream(stream)
+        end_abandoned_copies()
+        saved.in_flight = weakref.ref(saved, _abandoned.append)
+        _copies[saved.in_flight] = _Copy(value.data, side.record_event(), stream)
 
-    def _wait(self, value: Value) -> None:
+    def _wait(self, value: Value) -> UntypedStorage | None:
+        """Have our stream wait for its copy. Returns its memory, if there was one."""
         saved = value.saved
-        if saved.in_flight is not None and self._stream is not None:
-            with self.meter.on_host():
-                self._stream.wait_event(saved.in_flight)
-            saved.in_flight = None
-            _copies.pop(id(saved), None)
+        if saved.in_flight is None or (copy := _copies.pop(saved.in_flight, None)) is None:
+            return None
+        start, saved.in_flight = self.meter.mark(), None
+        copy.done.wait(copy.stream)
+        self.meter.add_host_time(start)
+        return copy.data
 
     def _release(self, value: Value, gain: int) -> None:
-        """Our stream waits for the copy. If the memory came from another stream, the allocator waits for ours."""
-        if value.saved.in_flight is not None and self._stream is not None and value.data is not None:
-            self._wait(value)
+        """If the memory came from another stream, the allocator waits for ours."""
+        if (data := self._wait(value)) is not None and self._stream is not None:
             with torch_private.unobserved():
-                _bytes_of(value.data).record_stream(self._stream)
+                (value.saved.views[0].tensor if value.saved.views else _bytes_of(data)).record_stream(self._stream)
         saved = value.saved
-        saved.layouts = saved.layouts or [replay.layout_of(each.tensor) for each in saved.views]
-        saved.views, saved.absent, value.data = [], gain, None
+        for view in saved.views:
+            view.layout = replay.layout_of(view.tensor)
+            del view.tensor
+        saved.views, saved.absent, value.data, value.replayed = [], gain, None, None
         self.absent += gain
+
+    def _is_on_own_stream(self) -> bool:
+        return self._stream is None or torch_private.raw_stream(self._index) == self._raw_stream
 
 
 def _as(value: Value, dtype: torch.dtype) -> Tensor:

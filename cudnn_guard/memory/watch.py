@@ -66,11 +66,9 @@ def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
     return choosing
 
 
-def needs_help(op: AtenOp, args: tuple[Any, ...]) -> bool:
-    """Whether an operation would read host memory many times, or has been found to need chunks."""
-    if fallback.on_host() and workspace.read_many_times(op, args):
-        return True
-    convolution = workspace.Convolution.of(op, args) if has_chunked_convolutions() else None
+def is_chunked(op: AtenOp, args: tuple[Any, ...]) -> bool:
+    """Whether it is a convolution that has been found to need chunks."""
+    convolution = workspace.Convolution.of(op, args) if _chunking and has_chunked_convolutions() else None
     return convolution is not None and _is_chunked(convolution)
 
 
@@ -133,7 +131,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
         if room is not None:
             room.take()
         if self._sees_all and fallback.on_host() and any(map(_slows_down, trees.tensors((args, kwargs, result)))):
-            self._budget.overflows = True
+            self._budget.is_slowed = True
+            self._budget.overflows |= any(map(_slows_down, _made(op, result)))
             self._budget.meter.add_host_time(start)
         return result
 
@@ -142,10 +141,9 @@ class MemoryPressureMode(torch_private.DispatchMode):
         found = list(args)
         for place in workspace.read_many_times(op, args):
             if _slows_down(args[place]):
-                self._budget.overflows = self._budget.reads_the_host = True
-            if not reserve.was_refused(args[place].nbytes, args[place].device):
-                with self._budget.meter.on_host():
-                    found[place] = reserve.copy_on_the_gpu(args[place])
+                self._budget.reads_the_host = True
+            with self._budget.meter.on_host():
+                found[place] = reserve.copy_on_the_gpu(args[place])
         return tuple(found)
 
     def _reserve(self, device: torch.device) -> reserve.Reserve:
@@ -209,6 +207,10 @@ class MemoryPressureMode(torch_private.DispatchMode):
 def _slows_down(tensor: Tensor) -> bool:
     """A small one may only have got a gap in a host segment."""
     return reserve.is_on_host(tensor) and tensor.untyped_storage().nbytes() >= _NOTICEABLE[tensor.is_cuda]
+
+
+def _made(op: AtenOp, result: Any) -> list[Tensor]:
+    return [] if torch_private.written_arguments(op) else trees.tensors(result)
 
 
 def _flush() -> bool:

@@ -84,7 +84,7 @@ class Convolution:
 def read_many_times(op: AtenOp, args: tuple[Any, ...]) -> list[int]:
     """The places of the arguments that are in host memory, and should not be read there."""
     if op in _CONVOLUTIONS:
-        places = [place for place, each in enumerate(args[:3]) if isinstance(each, Tensor) and each.dim() > 1]
+        places = [0, 1, 2] if _CONVOLUTIONS[op] == "convolution_backward" else [0, 1]
     elif (left := _PRODUCTS.get(op)) is not None:
         places = [left] * (args[left + 1].shape[-1] > _TILE) + [left + 1] * (args[left].shape[-2] > _TILE)
     elif (query := _ATTENTIONS.get(op)) is not None and args[query].shape[-2] > _TILE // 2:

@@ -2,6 +2,10 @@
 
 import contextlib
 import copy
+import gc
+import socket
+import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,7 +14,7 @@ from torch import nn
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.allocator import fallback
-from cudnn_guard.memory import optimizer_step, reserve
+from cudnn_guard.memory import movable, optimizer_step, reserve
 from cudnn_guard.testing import inject
 
 MIB = 2**20
@@ -63,13 +67,41 @@ def test_weights_make_way_with_their_views_and_come_back_when_there_is_room():
         assert not any(on_host(model.parameters())) and fault.fired == before
 
 
-def test_a_model_that_is_called_less_and_outputs_that_pile_up_go_first():
-    with inject("out_of_memory", max_bytes=14 * MIB), safe_cudnn(), torch.no_grad():
+def test_outputs_that_pile_up_and_a_model_that_is_not_called_go_first():
+    with inject("out_of_memory", max_bytes=10 * MIB), safe_cudnn(), torch.no_grad():
         busy, rare, x, outputs = mlp(4), mlp(4), torch.ones(1, 512, 512), []
         for _ in range(8):
             outputs.append(busy(busy(busy(busy(x)))))
         assert any(on_host([*rare.parameters()])) and any(on_host(outputs)) and not any(on_host(busy.parameters()))
     assert all(torch.equal(each, outputs[0]) for each in outputs)
+
+
+def test_looking_for_tensors_keeps_none_alive():
+    gc.disable()
+    try:
+        ballast = torch.ones(8)
+        ref = weakref.ref(ballast)
+        movable.find(torch.device("cpu"), saved=True, lasting=True)
+        del ballast
+        assert ref() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_a_librarys", [True, False])
+def test_only_a_thread_that_may_use_tensors_keeps_them_in_place(is_a_librarys):
+    near, far = socket.socketpair()
+    with near, far, far.makefile("rb") as file:
+        thread = threading.Thread(target=file.readline if is_a_librarys else lambda: far.recv(1))
+        thread.start()
+        with inject("out_of_memory", max_bytes=8 * MIB), safe_cudnn(), torch.no_grad():
+            model = mlp()
+            for _ in range(3):
+                model(torch.ones(1, 512, 512))
+            moved = any(on_host(model.parameters()))
+        near.send(b"\n")
+        thread.join()
+    assert moved == is_a_librarys
 
 
 OPTIMIZERS = {

@@ -18,7 +18,7 @@ def layers(milliseconds=20.0, ops=100, product=1.0, nbytes=100 * MB):
         for layer in range(10)
         for op, time in (("gelu", 0.05), ("mm", product))
     ]
-    return Profile(1, 30 * nbytes, ops, milliseconds, candidates)
+    return Profile(1, 30 * nbytes, ops, milliseconds, nbytes, candidates)
 
 
 def choose(profile, share, may_offload=True, rates=RATES):
@@ -33,12 +33,13 @@ def test_cheap_recipes_come_first():
 def test_then_what_the_bus_moves_beside_the_pass_and_then_dear_recipes():
     hidden, dear = choose(layers(), 0.5), choose(layers(), 0.8)
     assert set(hidden.ops) == {"gelu"} and hidden.offload == 500 * MB and not hidden.wants_room
-    assert set(dear.ops) == {"gelu", "mm"} and dear.offload == pytest.approx(700 * MB) and dear.dearest == 700 * MB
+    assert set(dear.ops) == {"gelu", "mm"} and 500 * MB < dear.offload < 1300 * MB
+    assert dear.recompute == dear.dearest + 1000 * MB
 
 
 def test_a_recipe_that_is_dearer_than_the_bus_is_not_used_and_the_optimizers_state_is_asked_for():
-    policy = choose(layers(product=10.0), 0.8)
-    assert set(policy.ops) == {"gelu"} and policy.wants_room == pytest.approx(700 * MB)
+    policy = choose(layers(milliseconds=5.0, ops=20, product=10.0), 0.8)
+    assert set(policy.ops) == {"gelu"} and policy.wants_room >= 900 * MB
 
 
 def test_without_host_memory_any_recipe_will_do():

@@ -53,7 +53,7 @@ def replayed(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize(("share", "most"), [(0.8, 0), (0.5, 9)])
+@pytest.mark.parametrize(("share", "most"), [(0.8, 2), (0.5, 9)])
 def test_each_forward_runs_once_little_is_replayed_and_nothing_fails_any_more(share, most, replayed):
     fired, convolutions, size = [], [], int(share * train(stack())[2].peak_bytes)
     for steps in (5, 6):

@@ -11,17 +11,17 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import forward_pass, rates, replay, saved
+from cudnn_guard.memory import chunks, forward_pass, rates, replay, saved
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.memory.forward_pass import ForwardPass, Setting
-from cudnn_guard.memory.planner import Policy, Profile
+from cudnn_guard.memory.planner import Limit, Policy, Profile
 
 SIDE = 16
 CPU = torch.device("cpu")
 
 
-def begin(budget, policy, device=CPU, room=math.inf, limit=0):
-    saving = ForwardPass(device, budget, policy, [], Setting(1, room, 0, True, limit, rates.of(CPU, 0)))
+def begin(budget, policy, device=CPU, room=math.inf, limit=0, limits=()):
+    saving = ForwardPass(device, budget, policy, list(limits), Setting(1, room, 0, True, limit, rates.of(CPU, 0)))
     saving.begin(object(), None)
     return saving
 
@@ -103,13 +103,13 @@ STEPS = [
 ]
 
 
-def gradients(seed, context):
+def gradients(seed, context, grows=False):
     """Those of a random graph, or the kind of error that autograd has for it."""
     chooser = random.Random(seed)
     torch.manual_seed(seed)
     leaves = [torch.randn(SIDE, SIDE, requires_grad=True) for _ in range(3)]
     try:
-        with context:
+        with context as saving:
             alive = [leaf * 1 for leaf in leaves[:2]]
             for _ in range(chooser.randint(5, 25)):
                 alive.append(chooser.choice(STEPS)(chooser.choice(alive[-2:]), chooser.choice(alive), leaves[2]))
@@ -117,6 +117,11 @@ def gradients(seed, context):
                     del alive[chooser.randrange(len(alive) - 1)]
             loss = sum(each.square().mean() for each in (*alive, leaves[2]))
             del alive
+            if grows:
+                saving and saving.go_through_backward()
+                slopes = torch.autograd.grad(loss, leaves, allow_unused=True, create_graph=True)
+                loss = loss + sum(each.sin().mean() for each in slopes if each is not None)
+                del slopes
         found = [
             loss,
             *torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True, create_graph=seed % 2 == 0),
@@ -143,6 +148,56 @@ def test_random_graphs(seeds, room, monkeypatch):
     assert compared > 40 and len(runs) > 5 * compared
 
 
+@contextlib.contextmanager
+def keeping_nothing():
+    saving = begin(settled(), Policy(recompute=math.inf), room=12_000, limit=None, limits=[Limit(2**40, 0)])
+    try:
+        yield saving
+        assert not saving.is_growing or saving.absent > saving.total / 4
+    finally:
+        saving.end()
+
+
+def test_random_graphs_that_grow_in_backward():
+    compared = 0
+    for seed in range(300, 380):
+        expected, found = (gradients(seed, each, True) for each in (contextlib.nullcontext(), keeping_nothing()))
+        if isinstance(expected, bool):
+            assert found == expected, seed
+        else:
+            compared += 1
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True, msg=f"seed {seed}")
+    assert compared > 30
+
+
+@pytest.mark.parametrize("other_use", [None, "a variable", "another node", "a recipe", "a retained graph"])
+@pytest.mark.parametrize("policy", [Policy(), Policy(recompute=math.inf)])
+def test_a_loss_writes_over_its_logits_only_if_nothing_else_needs_them(other_use, policy, monkeypatch):
+    def run(loss_of, context):
+        torch.manual_seed(0)
+        x, target = torch.randn(256, 512, requires_grad=True), torch.randint(512, (256,))
+        with context:
+            logits = x * 2
+            other = {"another node": lambda: logits.sin(), "a recipe": lambda: (logits + 1).sin()}.get(other_use)
+            loss = (other().sum() if other else 0) + loss_of(logits, target)
+            logits = logits if other_use == "a variable" else None
+        if other_use == "a retained graph":
+            loss.backward(retain_graph=True)
+            assert not any(answers)
+        loss.backward()
+        return x.grad, logits
+
+    answers, ask = [], forward_pass.may_overwrite
+    monkeypatch.setattr(forward_pass, "may_overwrite", lambda each: answers.append(ask(each)) or answers[-1])
+    expected = run(F.cross_entropy, contextlib.nullcontext())
+    with contextlib.ExitStack() as stack:
+        stack.callback(begin(settled(), policy).end)
+        found = run(lambda *args: chunks.cross_entropy(None, args, {}), stack)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    is_read_again = other_use in ("a variable", "another node") or (other_use == "a recipe" and policy.recompute)
+    assert answers[-1] == (not is_read_again)
+
+
 def write_unseen(tensor):
     """As an extension's kernel does."""
     (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())[5] += 3
@@ -154,7 +209,7 @@ def through_numpy(tensor):
 
 def chain(write, place, context):
     torch.manual_seed(0)
-    weight, shift = torch.randn(SIDE, SIDE, requires_grad=True), torch.randn(SIDE, SIDE)
+    weight, shift = torch.randn(SIDE, SIDE, requires_grad=True), torch.randn(SIDE)
     with context:
         unsaved = weight * 2 + shift
         write(unsaved) if place == "on the way" else None
@@ -179,6 +234,7 @@ def test_a_write_that_the_dispatcher_does_not_see(write, place):
     assert not torch.equal(expected, chain(write, None, contextlib.nullcontext())) or "input" in place
     for _ in range(5):
         assert torch.equal(chain(write, place, dropping_everything(budget)), expected)
+    assert budget.trust.failed or write is through_numpy  # whose tensors are kept
 
 
 @pytest.mark.parametrize("place", PLACES)
