@@ -58,7 +58,7 @@ _ROLES = {
             *("torch.optim.optimizer:zero_grad", "torch.nn.modules.module:zero_grad", *torch_private.COMPILER_MODULES),
             *(f"cudnn_guard.{name}" for name in ("engine.report", "reporting", "environment", "rescue", "allocator")),
             *("cudnn_guard.state.effects", "cudnn_guard.torch_private:__torch_dispatch__"),
-            "cudnn_guard.checks.operation:due",
+            *(f"cudnn_guard.checks.operation:{name}" for name in ("due", "_reference", "_judge")),
         ),
         Role.IGNORED,
     ),
@@ -125,6 +125,8 @@ def role_of_function(function: FunctionType) -> Role:
 def role(module: str, function: str, path: str) -> Role:
     if function == "__del__":  # it runs whenever an object goes, and once
         return Role.IGNORED
+    if module.startswith("namedtuple_"):  # the code that makes one, which may be the guard's
+        return Role.TRUSTED
     installed, package = path.startswith(_INSTALLED), module.partition(".")[0]
     standard = not installed and path.startswith(_STANDARD)
     name = f"{module}:{function}"
