@@ -9,11 +9,12 @@ from typing import Any
 from cudnn_guard.engine.plan import Plan, TargetT
 
 _LEAST_GROWTH = 0.5  # a smaller call may well fit whole
+_SLACK = 1.05  # micro-batches seldom fit so tightly that this much more would not
 
 
 @dataclass
 class Counted(Plan[TargetT]):
-    """A plan of so many micro-batches. Calls of other sizes get micro-batches that are no larger."""
+    """A plan of so many micro-batches. Calls of other sizes get micro-batches that are about as large."""
 
     remedy = "split_batch"
     saves_memory = by_shape = adoptable = True
@@ -26,7 +27,7 @@ class Counted(Plan[TargetT]):
 
     def resized(self, growth: float) -> Plan[TargetT] | None:
         """An inexact plan is only for a call that has failed without it."""
-        count = math.ceil(self.count * growth)
+        count = math.ceil(self.count * min(growth, max(1.0, growth / _SLACK)))
         if growth < _LEAST_GROWTH or count < 2 or self.rank[0] or self.refused:
             return None
         if count != self.count and count not in self._resized:
