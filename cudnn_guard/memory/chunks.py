@@ -5,6 +5,7 @@ torch's own keeps their log-softmax, and makes two gradients of that size. This 
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -14,10 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.memory import forward_pass, reserve, saved
+from cudnn_guard.memory import forward_pass, replay, reserve, saved
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import tensors
 from cudnn_guard.state.device_memory import MIB
+from cudnn_guard.torch_private import AtenOp
 
 _CROSS_ENTROPY = torch_private.aten("cross_entropy_loss")
 _REDUCTIONS = ("none", "mean", "sum")
@@ -36,7 +38,10 @@ def cross_entropy(function: Callable[..., Any], args: tuple[Any, ...], kwargs: d
     ignore_index = -100 if call["ignore_index"] is None else call["ignore_index"]
     # On the CPU autocast widens the logits, and on a GPU only their log-softmax.
     dtype = _as_autocast_has_it(logits) if logits.is_cpu else logits.dtype
-    picked = _LogProbabilities.apply(logits, target, ignore_index, dtype)  # type: ignore[no-untyped-call]
+    watch = _WriteWatch(logits)
+    picked = _LogProbabilities.apply(logits, target, ignore_index, dtype, watch)  # type: ignore[no-untyped-call]
+    if picked.requires_grad and forward_pass.opened.current is not None:
+        forward_pass.opened.current.add_mode(watch)
     picked, ignored = picked.to(_as_autocast_has_it(logits)), target == ignore_index
 
     def reduce(values: Tensor, how: str) -> Tensor:
@@ -79,13 +84,31 @@ def _as_autocast_has_it(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32) if is_cast else tensor.dtype
 
 
+class _WriteWatch(torch_private.DispatchMode):
+    """A dispatch mode that copies the logits ahead of a write. torch's loss keeps none, so a program may make one."""
+
+    copy: Tensor | None = None
+
+    def __init__(self, logits: Tensor) -> None:
+        super().__init__()
+        self._storage, self._layout = weakref.ref(logits.untyped_storage()), replay.layout_of(logits)
+
+    def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in map(torch_private.as_kernels_see, torch_private.written_tensors(op, args, kwargs)):
+            if self.copy is None and tensors.is_plain(tensor) and tensor.untyped_storage() is self._storage():
+                self.copy = replay.view_of(tensor.untyped_storage().clone(), self._layout)
+        return op(*args, **kwargs)
+
+
 class _LogProbabilities(torch.autograd.Function):
     """The log-softmax of the logits at their targets, and 0 where those are ignored."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, ignore_index: int, dtype: torch.dtype) -> Tensor:
-        ctx.save_for_backward(logits, target)
-        ctx.ignore_index, ctx.dtype = ignore_index, dtype
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, ignore_index: int, dtype: torch.dtype, watch: _WriteWatch
+    ) -> Tensor:
+        ctx.save_for_backward(logits)
+        ctx.index, ctx.dtype, ctx.watch = target.masked_fill(target == ignore_index, 0).unsqueeze(1), dtype, watch
         losses = logits.new_empty(target.shape, dtype=dtype)
         nll_loss = partial(F.nll_loss, ignore_index=ignore_index, reduction="none")
         with torch_private.without_autocast():
@@ -95,18 +118,19 @@ class _LogProbabilities(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, target = ctx.saved_tensors
-        index, grad = target.masked_fill(target == ctx.ignore_index, 0).unsqueeze(1), grad.unsqueeze(1)
+        index, grad, copy = ctx.index, grad.unsqueeze(1), ctx.watch.copy
+        logits = ctx.saved_tensors[0] if copy is None or torch.is_grad_enabled() else copy
+        ctx.watch.copy = copy if torch_private.keeps_graph() else None
         if torch.is_grad_enabled():  # for a second derivative
             picked = logits.log_softmax(1, ctx.dtype).gather(1, index)
-            return *torch.autograd.grad(picked, logits, grad, create_graph=True), None, None, None
+            return *torch.autograd.grad(picked, logits, grad, create_graph=True), None, None, None, None
         is_spare = logits.is_contiguous() and forward_pass.may_overwrite(logits)
         result = logits.detach() if is_spare else logits.new_empty(logits.shape)
         for part, classes, part_grad, out in _chunks(logits, index, grad, result):
             output = _log_softmax(part, ctx.dtype)
             torch_private.log_softmax_backward(torch.zeros_like(output).scatter_(1, classes, part_grad), output, out)
             del output
-        return result, None, None, None
+        return result, None, None, None, None
 
 
 def _log_softmax(logits: Tensor, dtype: torch.dtype) -> Tensor:

@@ -121,6 +121,12 @@ class ForwardPass(SavedTensors):
         self._hooks, self._has_hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, unpack), True
         self._hooks.__enter__()
 
+    def add_mode(self, mode: torch_private.DispatchMode) -> None:
+        """For the rest of the pass."""
+        self._stack.enter_context(torch_private.eager_stance())
+        self._modes.append(mode)
+        mode.insert()
+
     def end(self, settles: bool = True) -> None:
         global _open_count
         if opened.current is not self:

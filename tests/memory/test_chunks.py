@@ -118,6 +118,24 @@ def test_logits_in_host_memory():
     torch.testing.assert_close(found, with_gradient(CROSS_ENTROPY, source, target), rtol=0, atol=0)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="the hooks cannot be told from the user's")
+@pytest.mark.parametrize("change", [lambda x: x.div_(2), lambda x: x.data[:, 0].zero_()], ids=["in place", "unseen"])
+def test_a_program_may_change_the_logits_after_its_loss(change):
+    def step():
+        logits = model(x)
+        loss = F.cross_entropy(logits, target)
+        change(logits)
+        nodes.add(loss.grad_fn.next_functions[0][0].next_functions[0][0].name())
+        return torch.autograd.grad(loss + logits.mean(), model.weight)
+
+    model, x, target, nodes = torch.nn.Linear(4, 501), torch.randn(203, 4), batch()[1], set()
+    expected = step()
+    with inject("out_of_memory", max_bytes=1_400_000), safe_cudnn():
+        for _ in range(5):
+            torch.testing.assert_close(step(), expected)
+    assert "_LogProbabilitiesBackward" in nodes
+
+
 def test_a_target_out_of_range_gets_torchs_error():
     logits, target = batch()
     target[-1] = 501
