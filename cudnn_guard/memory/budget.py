@@ -69,6 +69,7 @@ class Budget:
     is_spent: bool = False  # passes have needed nothing
     told_at: float | None = None  # when the user last heard how slow it is
     _calm: list[Callable[[], object]] = field(default_factory=list)  # weakly, the watched passes since one ran short
+    _first: weakref.ref[object] | None = None
     _is_learning: bool = True
     _policies: dict[int, Policy] = field(default_factory=dict)
     _latest_size: int = 0
@@ -104,6 +105,8 @@ class Budget:
 
     def note_pass(self, saving: object | None) -> None:
         """A watched pass has shown that it fits only when its graph has ended."""
+        if saving is not None and self._first is None:
+            self._first = weakref.ref(saving)
         if self.watched:
             self._calm = [*self._calm[:8], type(None) if saving is None else weakref.ref(saving)]
 
@@ -154,7 +157,7 @@ class Budget:
             self._policies.clear()
 
     def _look_back(self, device: torch.device | None) -> None:
-        self.trust.has_ended |= any(each() is None for each in self._calm)
+        self.trust.has_ended |= self._first is not None and self._first() is None
         if self.ran_short:
             self.watch()
         if self._is_learning:
@@ -163,6 +166,7 @@ class Budget:
             self.is_settled = True
             self._mind_retries(device)
         is_idle = not (self.policy.recompute or self.policy.offload or self.is_slowed or self.chunked)
+        is_idle &= not (self.has_large_ops and self.is_at_its_largest)
         self._idle = self._idle + 1 if is_idle and not self._is_learning else 0
         is_typical = self.is_at_its_largest or time.monotonic() > self._large_at + _LARGE_INPUTS_ENDED
         self.is_spent = is_typical and self._idle > (_IDLE_PASSES if self.needs else 1)

@@ -159,7 +159,7 @@ def _is_short() -> bool:
 
 
 def _needs_kernels() -> bool:
-    return fallback.on_host() > 0 or watch.has_chunked_convolutions()
+    return reclaim.may_hold_operands() or watch.has_chunked_convolutions()
 
 
 def _forget_if_in_vain(error: Exception) -> None:
@@ -215,7 +215,9 @@ def _answer(scope: Scope, targets: Sequence[Target], training: bool) -> None:
     steps = [step for step in scope.steps[-1:] if isinstance(step, StepTarget) and step.history.split_options]
     if steps and _answered_steps.get(steps[0]):
         overflow.forget()
-    elif (chosen := overflow.answer(scope, [steps, targets], training)) is steps:
+    elif (
+        chosen := overflow.answer(scope, [steps, targets], training, is_whole=training or not _thread.trained)
+    ) is steps:
         _answered_steps.put(chosen[0], True)
 
 

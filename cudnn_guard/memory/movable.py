@@ -66,14 +66,17 @@ def note_call(model: Module) -> int:
 
 
 def find(device: torch.device, saved: bool, lasting: bool) -> list[Movable]:
+    variables = _variables_in_use()  # first, or `objects` would hold the frames' copies
     objects = gc.get_objects()
     try:
-        return _find(objects, device, saved, lasting)
+        return _find(objects, variables, device, saved, lasting)
     finally:
         objects.clear()  # a cycle would keep all of them
 
 
-def _find(objects: list[Any], device: torch.device, saved: bool, lasting: bool) -> list[Movable]:
+def _find(
+    objects: list[Any], variables: list[object], device: torch.device, saved: bool, lasting: bool
+) -> list[Movable]:
     types = list(map(type, objects))
     kinds = set(types)
     if any(issubclass(kind, torch.cuda.CUDAGraph) for kind in kinds):
@@ -83,15 +86,19 @@ def _find(objects: list[Any], device: torch.device, saved: bool, lasting: bool) 
     few = list(compress(objects, map({*_PLAIN, *optimizers, list}.__contains__, types)))
     with torch_private.unobserved(), torch_private.without_overrides():
         known = list(filter(tensors.is_plain, _of_types(few, _PLAIN)))
-        variables, addresses = _variables_in_use(), []
+        addresses = []
         barred = torch_private.shared_storages() | tensors.storages(_tensors_among(variables))
         in_graphs = _saved(known) if saved else ()
         found = [Movable(each.untyped_storage(), Use.SAVED) for each in in_graphs if each.device == device]
         if lasting:
             holders = compress(objects, map((kinds - _HOLD_NO_DATA).__contains__, types))
-            held = _of_types(gc.get_referents(*holders, variables), (*_PLAIN, *_MAY_HOLD_ADDRESSES))
+            held = _of_types(gc.get_referents(*holders), (*_PLAIN, *_MAY_HOLD_ADDRESSES))
             named = [each for each in _of_types(held, _PLAIN) if tensors.is_plain(each) and each.device == device]
-            found += _lasting(named, _of_types(few, optimizers), _of_types(few, (list,)))
+            found += _lasting(
+                named,
+                _of_types(few, optimizers),
+                [each for each in few if type(each) is list and each is not variables],
+            )
             addresses = sorted([*_numbers_in(held), *_numbers_in_tensors(known)])
     storages = {torch_private.storage_address(each.storage): each for each in reversed(found)}
     return [

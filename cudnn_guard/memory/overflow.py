@@ -108,16 +108,21 @@ def remind(current: Scope) -> None:
         report.repeat(own[-1] if own else _latest, current, even_if_exact=True)
 
 
-def answer(current: Scope, choices: Sequence[Sequence[Target]], training: bool) -> Sequence[Target] | None:
-    """Give later calls a plan against this thread's overflow. Returns the first choice for which a remedy had one."""
-    overflow = pending.pop(threading.get_ident(), None)
+def answer(
+    current: Scope, choices: Sequence[Sequence[Target]], training: bool, is_whole: bool
+) -> Sequence[Target] | None:
+    """Give later calls a plan against this thread's overflow. Returns the first choice for which a remedy had one.
+
+    It is not the whole of a step if a model without a graph has run in the middle of one.
+    """
+    overflow = (pending.pop if is_whole else pending.get)(threading.get_ident(), None)
     if overflow is None or current.retrying is not None:
         return None
     for targets in choices:
         found = [budget.note_overflow() for target in targets for budget in budgets.all_of(target.owner)]
         faults = [_fault(overflow, current, next(iter(each.models()), None), training) for each in targets]
         plans = [plan for plan in map(retry.adopt, faults, targets) if plan]
-        if plans or any(found):
+        if is_whole and (plans or any(found)):
             reclaim.note_remedy(needs_less=training or any(plan.remedy != "host_memory" for plan in plans))
         if plans:
             return targets

@@ -41,17 +41,19 @@ _SIZE = attrgetter("size")
 _buffers: list[_Buffer] = []  # by size; pinning one anew would take longer than the copy
 _lock = threading.RLock()
 _most_lent = 0
+used_at = 0.0  # when a buffer was last asked for
 
 
 def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> Tensor | None:
     """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
-    global _most_lent
+    global _most_lent, used_at
     with _lock:
+        used_at = time.monotonic()
         if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
             drop_spare()
         for each in _buffers[bisect_left(_buffers, size, key=_SIZE) :]:
             if each.size <= 2 * size and each.borrower() is None and each.device == device:
-                each.borrower, each.used_at = weakref.ref(borrower), time.monotonic()
+                each.borrower, each.used_at = weakref.ref(borrower), used_at
                 return each.tensor[:size]
         spare = [each for each in _buffers if each.borrower() is None]
         spare_bytes = _bytes_of(spare)

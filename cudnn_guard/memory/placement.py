@@ -10,8 +10,9 @@ import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from types import FrameType
+from collections import Counter
+from collections.abc import Callable, Mapping
+from types import FrameType, MappingProxyType
 from typing import NamedTuple
 
 import torch
@@ -48,57 +49,64 @@ class Target(NamedTuple):
     wanted: float
     collected: float  # as far as collected outputs can give them
     may_take_weights: bool  # for what is wanted
+    negligible: float  # an optimizer's state of less is not worth the slower step
 
 
 class Outcome(NamedTuple):
+    """In bytes."""
+
     moved_out: int = 0
     moved_back: int = 0
-    busy_on_host: int = 0  # the bytes that would gain from coming back
+    on_host: Mapping[Use, int] = MappingProxyType({})
     has_spare_state: bool = False  # whether an optimizer's is in both places
     is_exhausted: bool = False  # whether nothing is left that may go
+
+    def bytes_of(self, *uses: Use) -> int:
+        return sum(self.on_host.get(use, 0) for use in uses or Use)
 
 
 def arrange(device: torch.device, target: Target, flush: Callable[[], None]) -> Outcome:
     """Leave the coldest lasting tensors in host memory, and the others on the GPU. The cache must be empty."""
     if not _others_wait():
-        return Outcome(busy_on_host=fallback.on_host(device))
-    found = [(each, fallback.holds(each.storage)) for each in movable.find(device, saved=False, lasting=True)]
+        return Outcome()
+    found = movable.find(device, saved=False, lasting=True)
     if found and fallback.on_host(device):  # so there is no CUDA graph, which would hold their addresses
         torch_private.free_blas_workspaces()
-    found = [pair for pair in found if all(gpu.has_made(pair[0].storage) for gpu in fallback.simulated)]
-    sizes = [each.storage.nbytes() for each, _ in found]
-    spare_state = sum(each.storage.nbytes() for each, there in found if each.use is Use.STATE and not there)
-    takes_weights = target.may_take_weights and spare_state < _WORTH_MOVING  # they are dear, so they wait a round
+    found = [each for each in found if all(gpu.has_made(each.storage) for gpu in fallback.simulated)]
+    large = [each for each in found if each.storage.nbytes() >= _WORTH_MOVING]
+    state = [each.storage for each in large if each.use is Use.STATE]
+    spare_state = sum(each.nbytes() for each in state if not fallback.holds(each))
+    would_fit = target.wanted <= sum(each.storage.nbytes() for each in found)
+    takes_weights = target.may_take_weights and spare_state < target.negligible  # they are dear, so they wait a round
     wanted = {
         Use.COLLECTED: max(target.wanted, target.collected),
         Use.IDLE: target.wanted,
-        Use.STATE: target.wanted,
-        Use.FROZEN: target.wanted if takes_weights else target.least,
-        Use.TRAINED: target.wanted if takes_weights and target.wanted <= sum(sizes) else target.least,
+        Use.STATE: target.wanted if spare_state >= target.negligible else 0.0,
+        Use.FROZEN: target.wanted if takes_weights else 0.0,
+        Use.TRAINED: target.wanted if takes_weights and would_fit else 0.0,
     }
     out: list[UntypedStorage] = []
     back: list[UntypedStorage] = []
-    gone, busy, is_exhausted = 0, 0, True
-    for (each, is_there), size in zip(found, sizes, strict=True):
-        stays = is_there and (target.wanted > 0 if each.use is Use.COLLECTED else gone < target.wanted)
-        goes = stays or (gone < max(wanted[each.use], target.least) and size >= _WORTH_MOVING)
-        goes &= size >= _WORTH_MOVING or each.use is Use.COLLECTED
+    gone, is_exhausted = 0, True
+    for storage, use in found:
+        is_there, is_large = fallback.holds(storage), storage.nbytes() >= _WORTH_MOVING
+        stays = is_there and (target.wanted > 0 if use is Use.COLLECTED else is_large and gone < target.wanted)
+        goes = stays or (is_large and gone < max(wanted[use], target.least))
         if goes != is_there:
-            (out if goes else back).append(each.storage)
-        gone, busy = gone + size * goes, busy + size * (goes and each.use > Use.COLLECTED)
-        is_exhausted &= goes or size < _WORTH_MOVING or (each.use is Use.TRAINED and target.wanted > sum(sizes))
+            (out if goes else back).append(storage)
+        gone += storage.nbytes() * goes
+        is_exhausted &= goes or not is_large or (use is Use.TRAINED and not would_fit)
     back.reverse()  # the hottest first
     moved_out = moved_back = 0
     while (out or back) and _others_wait():
         moved_out += _move(_take(out, _BATCH), to_gpu=False)
         flush()
         moved_back += _move(_take(back, _BATCH if out else sys.maxsize), to_gpu=True)
-    state = {
-        fallback.holds(each.storage)
-        for each, _ in found
-        if each.use is Use.STATE and each.storage.nbytes() >= _WORTH_MOVING
-    }
-    return Outcome(moved_out, moved_back, busy, len(state) == 2, is_exhausted)
+    on_host = Counter[Use]()
+    for storage, use in found:
+        on_host[use] += storage.nbytes() * fallback.holds(storage)
+    has_spare_state = 0 < on_host[Use.STATE] < sum(map(UntypedStorage.nbytes, state))
+    return Outcome(moved_out, moved_back, on_host, has_spare_state, is_exhausted)
 
 
 def make_room_for_kernels(device: torch.device) -> bool:

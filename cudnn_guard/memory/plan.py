@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
@@ -38,6 +39,7 @@ from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import index_of, unwrapped
 
 _MORE_ROOM = 0.1
+_STATE_AND_GRADS = 4  # times the weights, with those
 _EVERYTHING = 2.0**50  # bytes
 _REMIND_EVERY = 600.0  # seconds
 _PASSES_TO_SETTLE = 30  # where inputs keep growing
@@ -103,7 +105,7 @@ class MemoryPlan(Plan[Target]):
         if room is None or budget.overflows or (more and budget.chunked):
             budget.watch(from_scratch=room is None)
             budget.chunked = set() if more else budget.chunked
-        return [None] if more and not watch.is_possible(target) else []
+        return [None] if more and (not watch.is_possible(target) or (budget.has_large_ops and not budget.needs)) else []
 
     def is_needed(self, target: Target) -> bool:
         """In any of the model's modes."""
@@ -174,12 +176,12 @@ class MemoryPlan(Plan[Target]):
         policy, allowed = budget.plan_pass(room, speeds, may_offload=limit != 0)
         if not watch.is_possible(target):
             policy, allowed = Policy(offload=math.inf), [Limit(_EVERYTHING, 0)]
-        elif allowed and limit != 0 and room < budget.asked_at * (1 - 2 * _MORE_ROOM):
-            budget.asked_at, needed = room, policy.recompute + policy.offload
-            reclaim.want_room(device, room + policy.wants_room * (policy.wants_room > _MORE_ROOM * room), room + needed)
+        weights = [weight for model in target.models() for weight in index_of(model).parameters()]
+        if allowed and limit != 0 and room < budget.asked_at * (1 - 2 * _MORE_ROOM):
+            budget.asked_at = room
+            _ask_for_room(device, room, policy, weights)
         if not (allowed or budget.needs_mode or budget.chunked or budget.reads_the_host or budget.has_large_ops):
             return None
-        weights = (weight for model in target.models() for weight in index_of(model).parameters())
         grads = sum(each.nbytes for each in weights if each.requires_grad and each.is_leaf and each.grad is None)
         setting = Setting(size, room, grads, self.recomputes, limit, speeds)
         return ForwardPass(device, budget, policy, allowed, setting)
@@ -225,6 +227,15 @@ def how_slow(budget: Budget, as_ratio: bool) -> str:
 
 def _budget_of(target: Target) -> Budget:
     return budgets.of(target.owner, target.call.modes if isinstance(target, ModelTarget) else None)
+
+
+def _ask_for_room(device: torch.device, room: float, policy: Policy, weights: list[Tensor]) -> None:
+    """Looking for what could move takes a second, so only where much is to be gained."""
+    explained = sum(each.nbytes * (_STATE_AND_GRADS if each.requires_grad else 1) for each in weights)
+    has_others = reclaim.held_on(device) - explained > _MORE_ROOM * room
+    for_state = policy.wants_room if min(policy.wants_room, explained / 2) > _MORE_ROOM * room else 0.0
+    if has_others or for_state:
+        reclaim.want_room(device, room + for_state, room + min(policy.recompute + policy.offload, _EVERYTHING))
 
 
 def _kernels_for(budget: Budget, target: Target) -> contextlib.AbstractContextManager[None] | None:

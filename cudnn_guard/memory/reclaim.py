@@ -20,6 +20,7 @@ from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
 from cudnn_guard.memory import fragmentation, movable, optimizer_step, pinned, placement, reserve, saved
+from cudnn_guard.memory.movable import Use
 from cudnn_guard.state import device_memory
 
 _LONGEST_WAIT = 1024  # looks
@@ -27,6 +28,8 @@ _CALM_LOOKS = 8  # with no use of host memory, after which its spare part goes
 _RECURRING = 10.0  # seconds; a guard that is entered again so soon finds its spare memory
 _SECOND_WAIT = 4  # looks; and so it grows
 _BUSY_CALLS = 2
+_SMALL = 2 * device_memory.MIB  # a segment for small tensors
+_STALE = 60.0  # seconds, for spare host memory
 # Shares of a GPU.
 _MARGIN = 0.06
 _LEAST_WORK = 0.15
@@ -51,7 +54,7 @@ class _Gpu:
     work: float = 0.0  # the bytes that the program needs beyond what it holds between passes
     resting: int = 0  # the bytes of tensors that were in host memory after the last flush
     room: float = 0.0  # at the last flush
-    allocated: int = 0
+    arranged: int = 0  # the bytes that were allocated when lasting tensors were last placed
     segments: int = 0  # their bytes in host memory
     outcome: placement.Outcome = field(default_factory=placement.Outcome)
     looks: int = 0  # since the last flush
@@ -73,6 +76,7 @@ class _State:
     gpus: dict[torch.device, _Gpu] = field(default_factory=dict)
     moves: int = 0
     calm_looks: int = 0
+    used_at: float = 0.0  # of the latest overflow
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_CALM_LOOKS))  # of the latest looks
     plugs: list[tuple[int, int, int]] = field(default_factory=list)  # address, size and device
     left_at: float = -_RECURRING  # when the last guard ended with anything to give back
@@ -97,8 +101,20 @@ def room_on(device: torch.device) -> float | None:
     return usage.limit - usage.allocated + min(gpu.resting if gpu else 0, fallback.on_host(device))
 
 
+def may_hold_operands() -> bool:
+    """Whether a product or a convolution may find one of its own in host memory."""
+    weights = (Use.IDLE, Use.FROZEN, Use.TRAINED)
+    found = list(gpus.values())
+    return fallback.on_host() > 0 and (not found or any(_has_strays(g) or g.outcome.bytes_of(*weights) for g in found))
+
+
+def held_on(device: torch.device) -> float:
+    """The bytes of the tensors on a GPU itself."""
+    return _usage(device).limit - (room_on(device) or 0)
+
+
 def note_use() -> None:
-    _state.calm_looks = 0
+    _state.calm_looks, _state.used_at = 0, time.monotonic()
     optimizer_step.begin()
     for device in fallback.overflowed_devices():
         gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device))
@@ -123,7 +139,7 @@ def note_call(model: Module) -> None:
     """A model that seemed idle when tensors were last placed may turn out to be the busiest."""
     if movable.note_call(model) == _BUSY_CALLS and len(movable.calls.entries) > 1:
         for gpu in list(gpus.values()):
-            gpu.is_outdated |= gpu.outcome.busy_on_host > 0
+            gpu.is_outdated |= gpu.outcome.bytes_of(Use.IDLE, Use.FROZEN) > 0
 
 
 def look(may_move: bool = False) -> None:
@@ -137,13 +153,16 @@ def look(may_move: bool = False) -> None:
         for gpu in list(gpus.values()):
             _look_at(gpu, may_move)
         reserve.release_unused()
-        if len(_state.times) == _CALM_LOOKS:
-            pinned.drop_spare(used_before=_state.times[0])
-        if _state.calm_looks >= _CALM_LOOKS:
-            fallback.drop_spare()
-            if not (fallback.on_host() or any(gpu.collected for gpu in gpus.values())):
-                gpus.clear()
-                after_ended_plans()
+        if _state.calm_looks < _CALM_LOOKS:
+            return
+        if fallback.on_host() or pinned.used_at > _state.times[0]:  # unpinning is slow, and so is pinning again
+            pinned.drop_spare(used_before=min(_state.times[0], time.monotonic() - _STALE))
+            if time.monotonic() > _state.used_at + _STALE:
+                fallback.drop_spare()
+        else:
+            _drop_spare()
+            gpus.clear()
+            after_ended_plans()
     finally:
         _lock.release()
 
@@ -157,7 +176,7 @@ def after_ended_plans() -> None:
 def flush() -> None:
     """At once, for a pass that is to learn what fits."""
     with _lock:
-        if any(_has_cached_host_memory(gpu) for gpu in list(gpus.values())):
+        if any(_has_strays(gpu) for gpu in list(gpus.values())):
             _flush()
 
 
@@ -177,11 +196,9 @@ def after_the_last_guard() -> None:
     state.left_at = now
 
 
-def _has_cached_host_memory(gpu: _Gpu) -> bool:
-    """As far as can be told without a walk through torch's cache."""
-    usage = _usage(gpu.device)
-    has_shrunk = usage.allocated < gpu.allocated - _ROOMY * usage.limit
-    return fallback.on_host(gpu.device) > gpu.segments or (gpu.resting > 0 and has_shrunk)
+def _has_strays(gpu: _Gpu) -> bool:
+    """Whether host memory holds more than was put there on purpose. It may be free in torch's cache by now."""
+    return fallback.on_host(gpu.device) > gpu.segments or gpu.resting > (1 + _MARGIN) * gpu.outcome.bytes_of() + _SMALL
 
 
 def _look_at(gpu: _Gpu, may_move: bool) -> None:
@@ -199,13 +216,19 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
     if may_move and gpu.is_unarranged and (may_gain or is_due):
         gpu.work, gpu.wait = max(gpu.work, work, _LEAST_WORK * limit), min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT)
         gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
-        _arrange(gpu, has_overflowed=True)
+        if gpu.outcome.is_exhausted and allocated < gpu.arranged + _ROOMY * limit and gpu.wait < _LONGEST_WAIT:
+            _flush()
+            gpu.is_unarranged = False
+        else:
+            _arrange(gpu, has_overflowed=True)
     elif may_move and (gpu.collected or gpu.is_outdated):
         _arrange(gpu, has_overflowed=gpu.is_outdated)
     elif may_move and gpu.retried_looks > 1 and gpu.outcome.has_spare_state and not gpu.is_dirty:
         gpu.work = max(gpu.work, room) + _ROOMY * limit
         _arrange(gpu, has_overflowed=False)
-    elif (gpu.is_dirty and is_due) or ((gpu.is_dirty or gpu.resting) and room > gpu.room + _ROOMY * limit):
+    elif (is_due and (gpu.is_dirty or _has_strays(gpu))) or (
+        (gpu.is_dirty or gpu.resting) and room > gpu.room + _ROOMY * limit
+    ):
         _flush()
         gpu.wait = min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT) if is_due else gpu.wait
     elif may_move and gpu.resting and not gpu.is_dirty:
@@ -213,7 +236,8 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
             _flush()
             fallback.set_peak(gpu.device, 0)
             gpu.work, gpu.window, gpu.wait = min(gpu.work, work), min(2 * gpu.window, _LONGEST_WAIT), 1
-        is_roomy = room - gpu.work > min(gpu.resting, _ROOMY * limit if gpu.outcome.busy_on_host else gpu.resting)
+        is_busy = gpu.resting - gpu.outcome.bytes_of(Use.COLLECTED) > _MARGIN * gpu.resting
+        is_roomy = room - gpu.work > min(gpu.resting, _ROOMY * limit if is_busy else gpu.resting)
         gpu.roomy_looks = gpu.roomy_looks + 1 if is_roomy else 0
         if gpu.roomy_looks >= gpu.patience:
             _arrange(gpu, has_overflowed=False)
@@ -227,7 +251,9 @@ def _arrange(gpu: _Gpu, has_overflowed: bool) -> None:
     wanted = beyond + gpu.work
     collected = max(beyond + gpu.collected, wanted if has_overflowed else 0.0)
     collected += _AHEAD * limit * (collected > 0)
-    target = placement.Target(beyond + _LEAST_WORK * limit * has_overflowed, wanted, collected, has_overflowed)
+    target = placement.Target(
+        beyond + _LEAST_WORK * limit * has_overflowed, wanted, collected, has_overflowed, _MARGIN * limit / 2
+    )
     gpu.outcome = placement.Outcome()
     if max(wanted, collected, gpu.resting) >= device_memory.MIB:
         gpu.outcome = placement.arrange(gpu.device, target, _flush)
@@ -236,10 +262,11 @@ def _arrange(gpu: _Gpu, has_overflowed: bool) -> None:
         _state.moves += 1
         fragmentation.avoid(gpu, gpu.device)
         gpu.wait = 1
+        reserve.forget_refusals()
     gpu.work = min(gpu.work, gpu.room)  # or the next round would ask for what this one has declined, and more
     gpu.is_unarranged = gpu.is_outdated = False
     gpu.collected = gpu.roomy_looks = gpu.retried_looks = 0
-    gpu.retries = _usage(gpu.device).retries
+    _, gpu.arranged, gpu.retries = _usage(gpu.device)
     fallback.set_peak(gpu.device, 0)
 
 
@@ -289,10 +316,10 @@ def _flush(plugs: bool = True) -> None:
     if plugs:
         _plug_holes()
     for gpu in list(gpus.values()):
-        limit, gpu.allocated, _ = _usage(gpu.device)
+        limit, allocated, _ = _usage(gpu.device)
         gpu.segments = fallback.on_host(gpu.device)
         gpu.resting = gpu.segments - sum(size for _, size, index in _state.plugs if index == gpu.device.index)
-        gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - gpu.allocated + gpu.resting
+        gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - allocated + gpu.resting
 
 
 def _plug_holes() -> None:

@@ -20,7 +20,8 @@ from cudnn_guard.torch_private import AtenOp
 _PARTS = 8
 _SHARE_FOR_A_CHUNK = 0.1  # of the GPU
 _MOST_FOR_A_CHUNK = 512 * device_memory.MIB
-_REFUSAL_HOLDS = 0.5  # seconds
+_REFUSAL_HOLDS, _LARGE_REFUSAL_HOLDS = 0.5, 30.0  # seconds
+_LARGE = 3  # chunks
 
 _reserves: dict[torch.device, Reserve] = {}
 _refusals: dict[torch.device, tuple[float, float]] = {}  # the size of the latest, and its time
@@ -57,11 +58,10 @@ class Reserve:
     def run(self, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
         """With the reserve free for it, and with copies there of the arguments that are in host memory."""
         self.take()  # what the last chunk's result held
-        _refusals.pop(self._device, None)
         room = self._size * self._most
         self._parts.clear()
         fits = [isinstance(each, Tensor) and each.nbytes < room and is_on_host(each) for each in args]
-        return op(*(copy_on_the_gpu(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
+        return op(*(_copy(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
 
 
 def of(device: torch.device) -> Reserve:
@@ -70,11 +70,20 @@ def of(device: torch.device) -> Reserve:
 
 def release_unused() -> None:
     """Between two passes, which also makes room."""
-    _refusals.clear()
+    for device in [device for device, (size, _) in list(_refusals.items()) if not _is_large(size, device)]:
+        _refusals.pop(device, None)
     for device, each in list(_reserves.items()):
         if not each.is_used:
             _reserves.pop(device, None)
         each.is_used = False
+
+
+def forget_refusals() -> None:
+    _refusals.clear()
+
+
+def _is_large(size: float, device: torch.device) -> bool:
+    return size > _LARGE * chunk_bytes(device)
 
 
 def release() -> None:
@@ -93,7 +102,9 @@ def is_on_host(tensor: Tensor) -> bool:
 def was_refused(size: int, device: torch.device) -> bool:
     """Whether the GPU has had no room for so much, or less, a moment ago."""
     refused, when = _refusals.get(device, (math.inf, 0.0))
-    return size >= refused and time.monotonic() < when + _REFUSAL_HOLDS
+    return size >= refused and time.monotonic() < when + (
+        _LARGE_REFUSAL_HOLDS if _is_large(refused, device) else _REFUSAL_HOLDS
+    )
 
 
 def on_the_gpu(sizes: list[int], device: torch.device) -> list[Tensor]:
@@ -103,8 +114,10 @@ def on_the_gpu(sizes: list[int], device: torch.device) -> list[Tensor]:
 
 def copy_on_the_gpu(tensor: Tensor) -> Tensor:
     """Or the tensor itself, if there is no room."""
-    if _refusals and was_refused(tensor.nbytes, tensor.device):
-        return tensor
+    return tensor if _refusals and was_refused(tensor.nbytes, tensor.device) else _copy(tensor)
+
+
+def _copy(tensor: Tensor) -> Tensor:
     room = _try(lambda: [torch.empty_like(tensor)], tensor.nbytes, tensor.device)
     return room[0].copy_(tensor) if room else tensor
 

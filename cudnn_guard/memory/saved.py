@@ -281,7 +281,7 @@ class SavedTensors:
             torch_private.unobserved(),  # no watch makes room
             fallback.using(fallback.Mode.GPU_ONLY),
         ):
-            room = torch.empty(nbytes, dtype=torch.uint8, device=self.device).untyped_storage()
+            room = UntypedStorage(nbytes, device=self.device)
             return None if fallback.holds(room) else room
         return None
 
@@ -295,8 +295,8 @@ class SavedTensors:
         saved, side, stream = value.saved, self._side, self._stream
         if saved.host is None or value.data is None:
             return
-        here = _bytes_of(value.data)
-        target, source = (saved.host, here) if outwards else (here, saved.host)
+        here, there = value.data, saved.host.untyped_storage()[: value.nbytes]
+        target, source = (there, here) if outwards else (here, there)
         with torch_private.unobserved():
             if side is None or stream is None:
                 target.copy_(source)

@@ -17,6 +17,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.allocator.fallback import Mode
 from cudnn_guard.diagnosis.errors import FaultKind, may_hide_memory
+from cudnn_guard.engine import scope
 from cudnn_guard.engine.fault import drop_tensors, recognise, requested_bytes
 from cudnn_guard.engine.target import Target
 from cudnn_guard.environment import health
@@ -90,6 +91,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
     def __init__(self, budget: Budget, may_chunk: bool) -> None:
         super().__init__()
         self._budget, self._may_chunk, self._thread = budget, may_chunk, threading.get_ident()
+        if torch_private.in_backward():
+            self._thread = next((each.thread for each in scope.backward_scopes[-1:]), self._thread)
         self._sees_all = budget.needs_mode  # otherwise it is there for a few operations
         self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
 

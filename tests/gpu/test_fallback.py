@@ -208,7 +208,7 @@ def weights_make_way_for_the_work():
         model.cuda()
         assert all(torch.equal(model(x).cpu(), clean) for _ in range(4))
     weights = [int(is_on_host(layer.weight)) for layer in model]
-    assert not landed[-1] and weights[-1], (landed, weights)
+    assert not landed[-1] and any(weights) and not all(weights), (landed, weights)
 
 
 def doctors_trial():

@@ -81,7 +81,8 @@ def test_looking_for_tensors_keeps_none_alive():
     try:
         ballast = torch.ones(8)
         ref = weakref.ref(ballast)
-        movable.find(torch.device("cpu"), saved=True, lasting=True)
+        for _ in range(2):
+            movable.find(torch.device("cpu"), saved=True, lasting=True)
         del ballast
         assert ref() is None
     finally:
