@@ -1,4 +1,4 @@
-"""The guard's own failure never replaces the user's error or result."""
+"""Running the guard's own work so that its failure never replaces the user's error or result."""
 
 from __future__ import annotations
 

@@ -20,6 +20,8 @@ _MORE_ROOM = 1.2
 
 @dataclass(eq=False)
 class _Entry:
+    """A remembered plan, and when to try a cheaper one."""
+
     plan: Plan[Any]
     room: int | None
     wait: int = _FIRST_WAIT
@@ -75,7 +77,7 @@ def suspended(target: Target) -> list[Plan[Any]]:
 
 
 def remember(plan: Plan[Any], target: Target) -> None:
-    """Each failure of a kind of plan doubles the wait before the next try at a cheaper one."""
+    """Keep a plan for later calls. Each failure of its kind doubles the wait for a try at a cheaper one."""
     for owner, key in target.addresses(plan):
         table = _cache.setdefault(owner, dict)
         entries = table.get(key) or put_bounded(table, key, [])

@@ -14,7 +14,7 @@ _YOLO_RETRIES = 3
 
 
 def why_it_needs_the_error() -> str | None:
-    """If the caller takes more from the error than the size of one step's batch."""
+    """Why the caller must see the error, if it takes more from it than the size of one step's batch."""
     callers = _callers()
     if any(module.endswith(_SEARCHES) for module, _ in callers):
         return "the program is looking for the largest batch that fits, and needs to see the error"
@@ -29,7 +29,7 @@ def shrinks_its_batch() -> bool:
 
 
 def _yolo_would_halve(frame: FrameType | None) -> bool:
-    """It does in the forward and backward passes of its first epoch, on one GPU."""
+    """Whether ultralytics would halve its batch, as it does in its first epoch on one GPU."""
     if frame is None or frame.f_code.co_name != "_do_train":
         return False
     variables = frame.f_locals
@@ -45,7 +45,7 @@ def _yolo_would_halve(frame: FrameType | None) -> bool:
 
 
 def _callers() -> list[tuple[str, FrameType]]:
-    """Innermost first, each with its module's name. Autograd's threads ask on behalf of the main one."""
+    """The calling frames with their modules' names, innermost first. Autograd's threads add the main one's."""
     main = threading.main_thread()
     starts = [sys._getframe(2)]  # not the caller's: a frame that held itself would keep its callers' tensors in a cycle
     if torch_private.in_backward() and threading.get_ident() != main.ident:

@@ -64,11 +64,11 @@ class Plan(Generic[TargetT]):
         return [None]
 
     def is_needed(self, target: TargetT) -> bool:
-        """False once the plan has seen for itself that the plain call would do."""
+        """Whether it is still needed, as far as it has seen for itself."""
         return True
 
     def replaces(self, other: Plan[TargetT]) -> bool:
-        """Otherwise the two stack."""
+        """Whether it takes the other's place. Otherwise the two stack."""
         return type(other) is type(self)
 
     def conclude(self, target: TargetT) -> None:

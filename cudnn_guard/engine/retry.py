@@ -56,7 +56,7 @@ async def retry_async(fault: Fault, target: Target) -> Any:
 
 
 def adopt(fault: Fault, target: Target) -> Plan[Any] | None:
-    """For a fault that has stopped nothing: remember the best exact plan for later calls, if any remedy has one."""
+    """Remember the best exact plan for later calls, after a fault that has stopped nothing."""
     found = (plan for plan in allowed_plans(fault, target) if plan.adoptable and not plan.caveats)
     if plan := min(found, key=lambda plan: plan.cost, default=None):
         plan.unreported = fault

@@ -1,4 +1,4 @@
-"""Which guard covers the code that is running, and where in a model that code is."""
+"""Which guard covers the code that is running."""
 
 from __future__ import annotations
 
@@ -13,16 +13,14 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import Fault
+from cudnn_guard.engine.in_model import thread_state as thread_state
 from cudnn_guard.engine.plan import Plan, Rank
 from cudnn_guard.engine.settings import DEFAULTS, Audience, Form, Rescuer, Settings
 from cudnn_guard.reporting.incident import Incident
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.output_grads import PendingCalls
-from cudnn_guard.state.ranks import Ddp
 from cudnn_guard.state.step_record import StepRecord
-
-ModuleHandler = Callable[[Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 class StepObserver(Protocol):
@@ -144,18 +142,13 @@ class SavedScope:
         return scope
 
 
-class ThreadState(threading.local):
-    """Where a thread is."""
+class _Guest(threading.local):
+    """The scope of a thread that has no guard of its own."""
 
-    on_module: ModuleHandler | None = None  # gets the next module call; the default is set on the class
-    on_error: Callable[[Module, RuntimeError, Any], Callable[[], Any] | None]  # gets those of the other calls
-    in_model = False
-    call: ModelCall | None = None  # of that model, unless it is a recomputation or the like
-    ddp: Ddp | None = None  # the DistributedDataParallel whose forward is running
-    borrowed: Scope | None = None  # for a thread with no guard of its own
+    scope: Scope | None = None
 
 
-thread_state = ThreadState()
+_guest = _Guest()
 innermost: ContextVar[Scope | None] = ContextVar("cudnn_guard", default=None)
 open_scopes: list[Scope] = []
 backward_scopes: list[Scope] = []
@@ -180,32 +173,6 @@ def current() -> Scope | None:
     parents = [scope] if scope is not None else open_scopes[-1:]
     if not parents:
         return None
-    if thread_state.borrowed is None or thread_state.borrowed.parent is not parents[0]:
-        thread_state.borrowed = Scope(DEFAULTS, parents[0].site, parents[0].form, parents[0], guest=True)
-    return thread_state.borrowed
-
-
-def run_in_model(
-    function: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    on_module: ModuleHandler | None = None,
-    guards_ops: bool | None = None,
-    call: ModelCall | None = None,
-) -> Any:
-    """Module calls inside go to `on_module`, or by default straight to their modules.
-
-    A context manager would not do: Ctrl-C can strike between its `with` and its first line.
-    """
-    state = thread_state
-    before, intercepted = (state.on_module, state.in_model, state.call), torch_private.ops_are_intercepted()
-    nested, outer = [True] if on_module is None else [], torch_private.is_nested()
-    try:
-        torch_private.nested.set(nested)
-        state.on_module, state.in_model, state.call = on_module, True, call or state.call
-        torch_private.intercept_ops(intercepted if guards_ops is None else guards_ops)
-        return function(*arguments[0], **arguments[1])
-    finally:
-        del nested[:]
-        state.on_module, state.in_model, state.call = before
-        torch_private.intercept_ops(intercepted)
-        torch_private.nested.set(outer)
+    if _guest.scope is None or _guest.scope.parent is not parents[0]:
+        _guest.scope = Scope(DEFAULTS, parents[0].site, parents[0].form, parents[0], guest=True)
+    return _guest.scope

@@ -59,7 +59,7 @@ class Settings:
         return self.host_memory if self.allows("host_memory") else 0
 
     def within(self, outer: Settings) -> Settings:
-        """Nested guards obey the stricter limits, and report to all."""
+        """These settings inside an outer guard's: the stricter limits hold, and all guards get the reports."""
         if outer is DEFAULTS or outer is self:
             return self
         return replace(

@@ -51,7 +51,7 @@ class Target(ABC):
         """Raise `NotApplicable` if it cannot be run again in any way."""
 
     def ceiling(self, fault: Fault) -> Rank | None:
-        """Plans from this rank on are left out, since an outer level has a better one."""
+        """The priority from which plans are left out, since an outer level has a better one."""
         return None
 
     def dry_run(self, plans: Sequence[Plan[Any]]) -> bool | None:

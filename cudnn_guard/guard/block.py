@@ -54,7 +54,7 @@ class _Exit:
 
     @classmethod
     def forget(cls, left: Scope) -> None:
-        """So that `_end` does not run after a usual exit. Python would ignore a Ctrl-C that struck in it."""
+        """Stop watching a block that has ended. Python would ignore a Ctrl-C that struck in `_end`."""
         cls._watched.pop(left, None)
 
 

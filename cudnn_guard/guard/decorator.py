@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial, reduce
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, overload
 
 import wrapt
 from torch.nn import Module
@@ -23,14 +23,16 @@ from cudnn_guard.state.user_state import Stateful
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-if TYPE_CHECKING:  # wrapt has types from version 2 only
-    FunctionWrapper: Any = object
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    FunctionWrapper: Any = object  # wrapt has types from version 2 only
 else:
     FunctionWrapper = wrapt.FunctionWrapper
 
 
 class _Guarded(FunctionWrapper):  # type: ignore[misc]
-    """wrapt's wrapper binds as the function does and keeps its signature, but can be neither copied nor pickled."""
+    """A decorated function. It adds copying and pickling to wrapt's wrapper, which keeps binding and signature."""
 
     def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
         guard = Guard(function, **given)
@@ -54,52 +56,29 @@ class _Guarded(FunctionWrapper):  # type: ignore[misc]
         return _Guarded, (self.__wrapped__, self._self_given)
 
 
-@overload
-def cudnn_guard(function: F, /) -> F: ...
+class _Options(TypedDict, total=False):
+    """The decorator's keywords, for type checkers."""
+
+    on_incident: Callable[[Incident], object] | None
+    remedies: Iterable[str]
+    exact_only: bool
+    min_batch: int
+    report_dir: str | os.PathLike[str] | None
+    rescue: Rescue | None
+    state: Iterable[Stateful]
+    accumulate: Accumulate | None
+    split: Split | None
+    merge: Merge | None
+    host_memory: int | str | None
+    check_results: bool
+    check_finite: bool
+    check_indices: bool
 
 
 @overload
-def cudnn_guard(
-    function: F,
-    /,
-    *,
-    on_incident: Callable[[Incident], object] | None = ...,
-    remedies: Iterable[str] = ...,
-    exact_only: bool = ...,
-    min_batch: int = ...,
-    report_dir: str | os.PathLike[str] | None = ...,
-    rescue: Rescue | None = ...,
-    state: Iterable[Stateful] = ...,
-    accumulate: Accumulate | None = ...,
-    split: Split | None = ...,
-    merge: Merge | None = ...,
-    host_memory: int | str | None = ...,
-    check_results: bool = ...,
-    check_finite: bool = ...,
-    check_indices: bool = ...,
-) -> F: ...
-
-
+def cudnn_guard(function: F, /, **options: Unpack[_Options]) -> F: ...
 @overload
-def cudnn_guard(
-    *,
-    on_incident: Callable[[Incident], object] | None = ...,
-    remedies: Iterable[str] = ...,
-    exact_only: bool = ...,
-    min_batch: int = ...,
-    report_dir: str | os.PathLike[str] | None = ...,
-    rescue: Rescue | None = ...,
-    state: Iterable[Stateful] = ...,
-    accumulate: Accumulate | None = ...,
-    split: Split | None = ...,
-    merge: Merge | None = ...,
-    host_memory: int | str | None = ...,
-    check_results: bool = ...,
-    check_finite: bool = ...,
-    check_indices: bool = ...,
-) -> Callable[[F], F]: ...
-
-
+def cudnn_guard(**options: Unpack[_Options]) -> Callable[[F], F]: ...
 def cudnn_guard(
     function: Any = None,
     /,

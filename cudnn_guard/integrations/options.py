@@ -1,4 +1,4 @@
-"""A trainer gets both forms of the guard: a block around its whole run, and the decorator on each step."""
+"""The options of a trainer's guards."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _FOR_STEPS = ("state",)
 
 
 class TrainerOptions:
+    """The two guards of a trainer: a block around its whole run, and the decorator's options for each step."""
+
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.block = safe_cudnn(**{name: value for name, value in options.items() if name not in _FOR_STEPS})
         self.for_steps = {name: value for name, value in options.items() if name in _FOR_STEPS}

@@ -98,7 +98,7 @@ class _Rows(dict[str, Any]):
 
 
 def _split(min_batch: int, args: tuple[Any, ...], kwargs: dict[str, Any], count: int) -> list[MicroBatch]:
-    """Each micro-batch's loss is divided by the token count of the whole step, so that they add up."""
+    """Cut a step's batch. Each part's loss is divided by the whole step's token count, so that they add up."""
     if len(args) == 4 and args[3] is not None:
         step, model, inputs, tokens = args
         rows = {len(value) if isinstance(value, Tensor) and value.dim() == 2 else 0 for value in inputs.values()}

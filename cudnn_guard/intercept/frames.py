@@ -32,7 +32,7 @@ def hide(error: BaseException) -> None:
 
 
 def hidden(function: F) -> F:
-    """For a function by which the user's code enters ours."""
+    """Wrap a function by which the user's code enters ours, so that its errors hide our frames."""
 
     @functools.wraps(function)
     def guarded(*args: Any, **kwargs: Any) -> Any:

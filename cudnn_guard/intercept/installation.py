@@ -14,7 +14,8 @@ import torch
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine import escalation
-from cudnn_guard.engine.scope import Scope, ThreadState, innermost, open_scopes, thread_state
+from cudnn_guard.engine.in_model import ThreadState, thread_state
+from cudnn_guard.engine.scope import Scope, innermost, open_scopes
 from cudnn_guard.engine.settings import Settings
 from cudnn_guard.intercept import frames, indices, modules, operations, training
 from cudnn_guard.memory import events, limits
@@ -56,7 +57,7 @@ process_wide: Scope | None = None  # the guard of `install`, around those of all
 
 
 def enter(entered: Scope, settings: Settings) -> None:
-    """`settings` are the guard's own, without those of the guards around it."""
+    """Open a guard. `settings` are its own, without those of the guards around it."""
     with _lock:
         open_scopes.append(entered)
         if len(open_scopes) == 1:

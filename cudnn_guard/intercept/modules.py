@@ -16,7 +16,8 @@ from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
 from cudnn_guard.engine import cache, escalation, report, retry, scope
 from cudnn_guard.engine.best_effort import best_effort, is_from_a_handler, unseen
-from cudnn_guard.engine.scope import Scope, run_in_model, thread_state
+from cudnn_guard.engine.in_model import run_in_model, thread_state
+from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames, indices
 from cudnn_guard.levels import layer, warmup
@@ -60,7 +61,7 @@ def on_module(
 
 
 def on_error(module: Module, error: RuntimeError, arguments: Arguments) -> Callable[[], Any] | None:
-    """For a module inside a model. Gives what cures the error in that module, if anything may."""
+    """The function that cures an error of a module inside a model in that module, if any may."""
     if not layer.can_run_again(module, error) or (current := scope.current()) is None:
         return None
     found = best_effort("examining an error", layer.examine, module, error, arguments, current)
@@ -172,14 +173,14 @@ def _finish(call: ModelCall, known: warmup.Warmup, output: Any, current: Scope) 
 
 
 def _report_faults(current: Scope) -> None:
-    """Those that had to wait for the end of the model's call."""
+    """Report the faults that had to wait for the end of the model's call."""
     report.log_held_lines()
     if current.escalated and not current.repeatable_steps():
         escalation.give_up_on_caught(current)
 
 
 def _block_other_steps(current: Scope, module: Module) -> None:
-    """Rolling such a step back would undo what this call does to the model."""
+    """Rule out a second call of other threads' steps, whose rollback would undo what this call does."""
     for parent in current.parents_in_other_threads():
         parent.block_steps("a model was called in another thread meanwhile")
     for other in list(scope.open_scopes):

@@ -132,7 +132,7 @@ class GuardedBackward:
         return keeps
 
     def _arrive(self, hook: OutputGradHook | None) -> None:
-        """Only the call that backward is in can be made again, so the one before lets go of its tensors."""
+        """Note the call that backward is in. Only that one can be made again, so the one before is dropped."""
         latest = self._latest
         if latest is not None and latest is not hook:
             latest.grads.clear()
@@ -142,7 +142,7 @@ class GuardedBackward:
         self._latest = hook
 
     def _leaves(self) -> list[Tensor]:
-        """Those that the pass may reach. Reading the whole graph costs too much to do at every step."""
+        """The leaves that the pass may reach. Reading the whole graph costs too much to do at every step."""
         found: list[Tensor] = []
         new, models = [], set()
         for call in self._calls.values():

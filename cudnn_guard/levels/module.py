@@ -17,8 +17,9 @@ from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.fault import Fault, drop_tensors
+from cudnn_guard.engine.in_model import run_in_model
 from cudnn_guard.engine.plan import Call, Plan, Rank, applied
-from cudnn_guard.engine.scope import Scope, run_in_model
+from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.state import device_memory, graphs, tensors, trees
 from cudnn_guard.state.effects.check import SideEffectCheck
@@ -83,7 +84,7 @@ class ModelTarget(Target):
             self.call.note_collectives()
 
     def dry_run(self, plans: Sequence[Plan[Any]]) -> bool:
-        """Forward and backward, so that a plan that does not fit harms no step."""
+        """Whether forward and backward fit under the plans, tried on a copy of the arguments."""
         if not self.call.is_repeatable():
             return False
         twin = copy.copy(self.call)

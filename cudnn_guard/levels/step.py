@@ -9,7 +9,6 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard.checks import finite
@@ -21,6 +20,7 @@ from cudnn_guard.engine.plan import Call, Plan, Rank, applied
 from cudnn_guard.engine.scope import Scope, StepObserver
 from cudnn_guard.engine.settings import SplitOptions
 from cudnn_guard.engine.target import Address, Attempt, Target
+from cudnn_guard.levels.finite_step import diverging, stop_if_not_finite
 from cudnn_guard.state import device_memory, trees
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.effects.check import SideEffectCheck
@@ -130,7 +130,7 @@ class StepTarget(Target):
         """The function has returned."""
         record, options = self.record, self.history.split_options
         if self.scope.settings.check_finite and not record.gradients:
-            self._check_finite(trees.tensors(result), None)
+            stop_if_not_finite(trees.tensors(result), self, self.history.finite, self.scope)
         if options is not None and options.accumulate and record.has_updated():  # hand-written SGD fires no hook
             raise RuntimeError(UPDATE_INSIDE)
         if self._is_examined and record.random is not None:
@@ -158,12 +158,8 @@ class StepTarget(Target):
         if not fault.silent or fault.unrecoverable or any(plan.refused for plan in fault.attempts):
             self.scope.steps = self._outer
             raise escalation.escalate(fault, self.scope)
-        self.history.finite.accept_divergence()
-        try:
-            with self.history.finite.paused(), self._repeating(), self._with_its_plans() as call:
-                yield partial(self._run_checked_async if self.history.is_async else self._run_checked, call)
-        except NotApplicable as refusal:
-            raise RuntimeError(f"{finite.MESSAGE}, and the function could not run again: {refusal}") from None
+        with diverging(self.history.finite), self._repeating(), self._with_its_plans() as call:
+            yield partial(self._run_checked_async if self.history.is_async else self._run_checked, call)
 
     # What the engine asks
 
@@ -171,7 +167,7 @@ class StepTarget(Target):
         self.record.check()
 
     def best_rank(self, fault: Fault) -> Rank | None:
-        """Of the plans that only a step has."""
+        """The best priority among the plans that only a step has."""
         if self.history.split_options is None or (self.is_repeating and self.observer is self.record):
             return None
         plans = (plan for plan in retry.allowed_plans(fault, self) if plan.by_shape and not plan.per_model)
@@ -239,7 +235,8 @@ class StepTarget(Target):
 
     def after_backward(self, backward: BackwardPass) -> None:
         if self._checks_gradients and self.observer is self.record:
-            self._check_finite([leaf.grad for leaf in backward.tracker.leaves if leaf.grad is not None], backward)
+            grads = [leaf.grad for leaf in backward.tracker.leaves if leaf.grad is not None]
+            stop_if_not_finite(grads, self, self.history.finite, self.scope, backward)
         self._advance()
         self.observer.after_backward(backward)
 
@@ -301,14 +298,3 @@ class StepTarget(Target):
             self._progress += 1
             if check is not None:
                 check.advance()
-
-    def _check_finite(self, found: list[Tensor], backward: BackwardPass | None) -> None:
-        record, check = self.record, self.history.finite
-        if record.retry_blocker or self.scope.steps[-1] is not self or record.ddp or not check.fails(found, self.scope):
-            return
-        if backward is not None:
-            record.backward_failed(backward)
-        with contextlib.suppress(NotApplicable):
-            self.check()
-            raise NonFinite(self)
-        check.cannot_test(str(record.retry_blocker))

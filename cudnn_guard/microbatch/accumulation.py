@@ -215,7 +215,7 @@ class _Accumulation:
             backward.grads = tuple(None if grad is None else grad * scale for grad in backward.grads)
 
     def backward_failed(self, backward: BackwardPass) -> None:
-        """`run` takes everything back by itself."""
+        """Do nothing, since `run` takes everything back by itself."""
 
     def after_backward(self, backward: BackwardPass) -> None:
         if not self._follows:  # not every edit shows in a version counter, but this check synchronises

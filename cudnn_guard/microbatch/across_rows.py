@@ -114,7 +114,7 @@ class AcrossRows:
                 self._reduced.pop(key, None)
 
     def see_tensor(self, tensor: Tensor) -> None:
-        """Its values go to Python whole."""
+        """Note that all of a tensor's values go to Python."""
         if self._kind(tensor) in (Reduced.COUNT, Reduced.STATISTIC):
             raise MixesRows(_READS_STATISTIC)
         self.items += tensor.numel()

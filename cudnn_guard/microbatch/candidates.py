@@ -58,7 +58,7 @@ def probe_rows(arguments: Arguments, dims: BatchDims, batch: int) -> list[int]:
 
 
 def cropped(arguments: Arguments, dims: BatchDims) -> Arguments:
-    """With a quarter of each sequence, or half the sides of each image or volume."""
+    """The arguments with a quarter of each sequence, or half the sides of each image or volume."""
     found = spans(arguments, dims)
 
     def crop(tensor: Tensor) -> Tensor:

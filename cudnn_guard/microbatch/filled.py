@@ -17,7 +17,7 @@ Filled = dict[int | str, Any]  # by an argument's position or name, its key in t
 
 
 class FillWatch:
-    """Made ahead of a run on a copy of the arguments. Any other change to them than a filling would be lost."""
+    """A record of the arguments ahead of a run, which finds those that it fills. It refuses any other change."""
 
     def __init__(self, arguments: Arguments) -> None:
         self._given = given = _by_key(arguments)
@@ -63,7 +63,7 @@ def write_back(arguments: Arguments, filled: Filled, output: Any) -> Any:
 
 
 def _updated(old: Any, new: Any) -> Any:
-    """Containers stay the objects that they are, since the caller may hold any of them."""
+    """The old value with the new one's contents. Containers stay the same objects, since the caller may hold any."""
     before, after = trees.branches(old), trees.branches(new)
     if old is new or type(old) is not type(new) or before is None or after is None or holder_of(old) is None:
         return new

@@ -22,8 +22,9 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import escalation, retry
 from cudnn_guard.engine.fault import Fault
+from cudnn_guard.engine.in_model import run_in_model
 from cudnn_guard.engine.plan import Call, Plan, applied
-from cudnn_guard.engine.scope import SavedScope, Scope, run_in_model
+from cudnn_guard.engine.scope import SavedScope, Scope
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import dry_run_backward
 from cudnn_guard.microbatch import batch_dims, counts, filled, headroom, probe_run
@@ -74,7 +75,7 @@ class MicroBatchCall:
         self.is_repeatable, self._was_alone = True, not self.rollback.other_thread()
 
     def forward(self, arguments: Arguments, first_use: bool) -> Any:
-        """At the `first_use`, one micro-batch also runs backward, so that a size that will not fit fails here."""
+        """Run the micro-batches. At the `first_use` one also runs backward, so that too large a size fails here."""
         filled.check_apart(arguments, self.verdict.filled, self.rollback.snapshot)
         return filled.write_back(arguments, self.verdict.filled, self._forward(arguments, first_use))
 
@@ -298,6 +299,8 @@ class _Numbers(TorchFunctionMode):
 
 
 class _Function(torch.autograd.Function):
+    """The node of such a call in the graph."""
+
     @staticmethod
     def forward(ctx: Any, call: MicroBatchCall, outputs: list[Tensor], *inputs: Tensor) -> tuple[Tensor, ...]:
         ctx.call = call

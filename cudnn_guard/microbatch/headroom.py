@@ -38,7 +38,7 @@ class Headroom:
         return self._most is not None and now.room >= max(_MARGIN * self._most, _LEAST_SHARE * now.in_use)
 
     def learn(self, after_forward: AllocatorStats) -> None:
-        """At the start of backward."""
+        """Note what the loss has allocated, at the start of backward."""
         now = read(after_forward.device)
         if now is not None and now.turnover >= after_forward.turnover:  # or the user has reset the statistics
             self._most = max(self._most or 0, now.turnover - after_forward.turnover)
@@ -50,7 +50,7 @@ def read_for(tensors: Iterable[Tensor]) -> AllocatorStats | None:
 
 
 def read(device: torch.device) -> AllocatorStats | None:
-    """Only torch's own CUDA allocator counts what is needed."""
+    """The allocator's counters. Only torch's own CUDA allocator has them."""
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return None
     counts = torch.cuda.memory_stats(device)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import output_grads
+from cudnn_guard.state import graphs, output_grads
 
 _LINEAR = ("Add", "Sub", "Rsub", "Neg", "ToCopy", "Clone", "View", "Squeeze", "Unsqueeze", "Alias", "Stack")
 _MEAN, _SUM = 1, 2  # a loss function's `reduction`
@@ -27,7 +27,7 @@ class Term(NamedTuple):
 
 
 def terms_of(loss: Any, has_models: bool) -> list[Term]:
-    """Reading a count of labels waits for the GPU."""
+    """The summands of a loss. Reading a count of labels waits for the GPU."""
     if isinstance(loss, Tensor) and loss.numel() == 1 and loss.grad_fn is not None:
         with contextlib.suppress(RuntimeError, AttributeError), torch_private.unobserved():
             return list(_terms(loss.grad_fn, 1.0, 1.0, not has_models))
@@ -81,11 +81,4 @@ def _count(node: Any, name: str) -> float | None:
 
 
 def _reaches_a_model(start: Any) -> bool:
-    queue, seen = [start], {start}
-    for node in queue:
-        if output_grads.is_output(node):
-            return True
-        new = {child for child, _ in node.next_functions if child is not None} - seen
-        seen |= new
-        queue += new
-    return False
+    return any(map(output_grads.is_output, graphs.explore([(start, 0)]).nodes))

@@ -77,7 +77,7 @@ class ProbeRunner:
         return dict(found)
 
     def has_drawn(self) -> bool:
-        """From Python's or NumPy's generator."""
+        """Whether the run has drawn from Python's or NumPy's generator."""
         random = self._rollback.random
         return random is not None and not self._rollback.other_thread() and random.python_has_moved()
 
@@ -116,12 +116,12 @@ def run_checked(call: Callable[[], Any], restored: Restored) -> tuple[Any, Path]
 
 
 def next_node_number(module: Module) -> int:
-    """DataParallel's threads each count for themselves."""
+    """The number of the next graph node; 0 under DataParallel, whose threads each count for themselves."""
     return 0 if isinstance(module, torch.nn.DataParallel) else torch_private.next_node_number()
 
 
 def check_graph(region: graphs.Region, first_node: int) -> None:
-    """Each micro-batch's backward pass would go through any node that is older than the call."""
+    """Raise `Unsplittable` if each micro-batch's backward would go through a node that is not its own."""
     if region.has_reentrant_checkpoint:
         raise Unsplittable("it uses reentrant checkpointing")
     if any(torch_private.node_number(node) < first_node for node in region.nodes):
@@ -129,7 +129,7 @@ def check_graph(region: graphs.Region, first_node: int) -> None:
 
 
 def _is_derived_weight(container: SavedContainer, name: Any) -> bool:
-    """Weight norm, spectral norm and pruning compute `weight` anew before each call."""
+    """Whether it is a weight that weight norm, spectral norm or pruning computes anew before each call."""
     sources = torch_private.parameters_in(container.holder)
     return f"{name}_g" in sources or f"{name}_orig" in sources
 

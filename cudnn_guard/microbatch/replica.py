@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine.scope import run_in_model
+from cudnn_guard.engine.in_model import run_in_model
 from cudnn_guard.state import tensors, trees
 from cudnn_guard.state.module_index import is_ours
 from cudnn_guard.state.trees import Arguments
@@ -25,7 +25,7 @@ _DEPTH = 4
 
 
 class Replica:
-    """Modules with attributes and small buffers of their own, and the original's weights.
+    """A copy of a module with attributes and small buffers of its own, and the original's weights.
 
     Its batch norm uses the running statistics. A gate that is still zero is opened, to show what lies behind it.
     With `meta`, its tensors have shapes only.

@@ -14,8 +14,9 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import report, retry
 from cudnn_guard.engine.fault import Fault, drop_tensors
+from cudnn_guard.engine.in_model import run_in_model
 from cudnn_guard.engine.plan import Call, Plan
-from cudnn_guard.engine.scope import Scope, run_in_model
+from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.microbatch import counts, verdicts

@@ -1,4 +1,4 @@
-"""The running statistics of norm layers advance once a step, however many micro-batches it has."""
+"""The running statistics of norm layers under micro-batches, which must advance once a step."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class RunningStats:
         self._rows = 0.0
 
     def add(self, rows: float) -> None:
-        """After a micro-batch."""
+        """Take the statistics after a micro-batch into the average."""
         latest = flat_copies(self._floats)
         self._rows += rows
         with torch_private.unobserved():

@@ -28,6 +28,8 @@ _INDEXING = ("index", "take", "put", "as_strided", "scatter", "batch_norm_legit_
 
 @dataclass
 class _Event:
+    """One operation of a trace."""
+
     op: AtenOp
     site: Site
     named: dict[str, Any]
@@ -133,18 +135,18 @@ def _keeps_rows_apart(few: _Event, more: _Event) -> bool:
         return False
     if name in ("permute", "transpose", "squeeze", "unsqueeze", "stack"):
         return True
-    rank, (batch_dim,) = inputs[0]
+    ndim, (batch_dim,) = inputs[0]
     if name == "slice" and few.named["self"].shape == few.outputs[0].shape:
         return True
     if names := {"dim", "dims"} & set(torch_private.argument_names(few.op)):
         dims = few.named.get(names.pop(), 0)
-        return all(dim % rank != batch_dim for dim in ([dims] if isinstance(dims, int) else dims or [batch_dim]))
+        return all(dim % ndim != batch_dim for dim in ([dims] if isinstance(dims, int) else dims or [batch_dim]))
     # Convolutions, pools and attention work along the later dimensions without naming them.
     return batch_dim == 0 or few.op.is_view or torch.Tag.pointwise in few.op.tags or f"aten::{name}" in _ANY_LAYOUT
 
 
 def _batched(few: list[Tensor], more: list[Tensor]) -> list[tuple[int, list[int]]]:
-    """The rank of each tensor that grows with the batch, and the dimensions that do."""
+    """The `ndim` of each tensor that grows with the batch, and the dimensions that do."""
     pairs = [(a.shape, b.shape) for a, b in zip(few, more, strict=False) if a.shape != b.shape]
     return [
         (len(a), [dim for dim in range(max(len(a), len(b))) if a[dim : dim + 1] != b[dim : dim + 1]]) for a, b in pairs

@@ -30,7 +30,7 @@ class Losses(NamedTuple):
 
 
 def split_rows(arguments: Arguments, count: int, min_batch: int) -> list[MicroBatch]:
-    """Only where there can be no doubt: every tensor has the batch in dimension 0, or is in a list of samples."""
+    """Cut the arguments into micro-batches. Every tensor must have the batch first, or be in a list of samples."""
     for batch, guess in candidates.candidates(arguments):
         pairs = zip(trees.tensors(arguments), batch_dims.spans(arguments, guess), strict=True)
         if all(span.row is not None or span.dim == 0 or tensor.numel() == 1 for tensor, span in pairs):
@@ -56,7 +56,7 @@ def checked(parts: Iterable[Any]) -> list[MicroBatch]:
 def merge_rows(
     results: Sequence[Any], weights: Sequence[float], accumulate: Accumulate | None, losses: Losses | None = None
 ) -> Any:
-    """Numbers combine as the loss does; tensors with a row for each row of the micro-batch are joined.
+    """Join the micro-batches' results: numbers as the loss combines, and tensors along their rows.
 
     With `losses`, the loss is no mean over the rows. Another number may be, so only the loss itself is combined.
     """

@@ -24,7 +24,7 @@ _CAVEAT = "Its models and optimizers were found by watching the script. Schedule
 
 
 def discovering_rescue(directory: str | os.PathLike[str]) -> Rescue:
-    """Nothing is made, written or installed until an optimizer has stepped."""
+    """A Rescue that finds its objects. Nothing is made, written or installed until an optimizer has stepped."""
     return _DiscoveringRescue(as_path(directory))
 
 
@@ -54,7 +54,7 @@ class _DiscoveringManager(CheckpointManager):
         self.loop.caveats.append(_CAVEAT)
 
     def _claim(self) -> None:
-        """Unrelated processes of one command, as in a sweep, must not take each other's files for their own."""
+        """Lock the directory, or else take another, since the processes of a sweep must not share their files."""
         path = self.directory.path
         path.mkdir(parents=True, exist_ok=True)
         lock = (path / f".rank-{environment.rank()[0] or 0}.lock").open("wb")

@@ -201,7 +201,7 @@ class RescueHooks:
         return self._thread.depth > 0 and self._thread.decorated
 
     def _is_between_steps(self) -> bool:
-        """Another thread cannot know, and a copy taken there would race with the trainer's updates."""
+        """Whether this thread may take a copy now. One taken in another would race with the trainer's updates."""
         return not self._manager.loop.in_step and self._trainer in (None, threading.get_ident())
 
     def _train(self, updated: bool) -> None:

@@ -108,7 +108,7 @@ def _check_parameter(subject: str, live: torch.Tensor, saved: torch.Tensor) -> N
 
 
 def _check_optimizer(name: str, optimizer: Optimizer, added: list[int], contents: Contents) -> None:
-    """`added` has the sizes of the groups that are about to be added to it."""
+    """Raise ValueError unless the saved optimizer fits. `added` has the sizes of the groups that it will get."""
     here, there = type(innermost(optimizer)).__name__, contents["optimizers"].get(name, "no optimizer")
     if here != there:
         raise ValueError(f"{name!r} is {here} here and {there} in the file")

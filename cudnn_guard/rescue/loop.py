@@ -1,4 +1,4 @@
-"""Follows the training loop from step to step, and has checkpoints taken in between."""
+"""The position of the training loop from step to step, and the checkpoints that are taken in between."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ class LoopTracker:
             self._pending.taken = self._unsettled = False
 
     def copy_now(self) -> None:
-        """For a loop whose next step cannot be seen to begin."""
+        """Finish the pending checkpoint at once, for a loop whose next step cannot be seen to begin."""
         pending, self._pending = self._pending, None
         if pending:
             pending.take(self.stepped, self._interval)

@@ -64,7 +64,7 @@ class CheckpointManager:
         return self._trainer not in (None, os.getpid())
 
     def save(self) -> None:
-        """For an exception that may end the process without its exit handlers."""
+        """Write what is unwritten, ahead of an exception that may end the process without its exit handlers."""
         if sentences := self._writer.flush_unwritten():
             log("INFO", " ".join(sentences))
 
@@ -74,7 +74,7 @@ class CheckpointManager:
         return sentences + (self.directory.record.add_fault(fault, steps, dead) if self.directory.record else [])
 
     def _attempt(self, set_up: Callable[[], None]) -> None:
-        """Training has begun, so it is too late to raise."""
+        """Run a part of the set-up and log its failure, since training has begun and it is too late to raise."""
         try:
             set_up()
         except Exception as error:

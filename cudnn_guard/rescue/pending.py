@@ -45,7 +45,7 @@ class PendingCheckpoint:
         self._early = buffers.fill("early", states)
 
     def take(self, stepped: Collection[int], interval: CheckpointInterval) -> None:
-        """Copy the objects, and the gradients that the optimizers with identities in `spent` have not used."""
+        """Copy the objects, and the gradients that the optimizers with identities in `stepped` have not used."""
         self.taken = self.current = False
         started = time.perf_counter()
         named = self._objects.named()

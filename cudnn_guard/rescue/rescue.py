@@ -1,4 +1,4 @@
-"""The public class."""
+"""`Rescue`, the checkpointer that users give to a guard, and the checks of its arguments."""
 
 from __future__ import annotations
 

@@ -88,7 +88,7 @@ class Buffers:
         ]
 
     def never_free(self) -> None:
-        """Freeing pinned memory records a CUDA event, which aborts the process if the context is dead."""
+        """Keep the buffers for good. Freeing pinned memory records a CUDA event, which aborts on a dead context."""
         if self._receipts and not self._immortal:
             self._immortal = True
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))

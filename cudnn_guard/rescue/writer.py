@@ -44,7 +44,7 @@ class Checkpoint:
 
 
 def checkpoints_kept(world: int) -> int:
-    """With several ranks, the one that fails may be a checkpoint behind the others."""
+    """How many stay in memory. With several ranks, the one that fails may be a checkpoint behind the others."""
     return 1 if world == 1 else 2
 
 
@@ -195,7 +195,7 @@ class AsyncWriter:
             raise WriteFailed(f"Rescue could not write to {self._directory.path}: {reason}.") from None
 
     def _subject(self) -> str:
-        """Calls with the same subject take turns."""
+        """The name under which its writes take turns."""
         return f"rescue in {self._directory.path}"
 
     def _write_deadline(self) -> float:

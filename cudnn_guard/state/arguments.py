@@ -48,7 +48,7 @@ class ArgumentState:
         return found
 
     def ids_of(self, containers: list[SavedContainer]) -> set[int]:
-        """Of the containers, and of the objects whose attributes they are."""
+        """The ids of the containers, and of the objects whose attributes they are."""
         holders = {id(container.holder) for container in containers}
         return holders | {self._owners[key] for key in holders & self._owners.keys()}
 
@@ -89,7 +89,7 @@ def holder_of(container: Any) -> Any:
 
 
 def _shapes_if_growing(cache: Any) -> list[torch.Size] | None:
-    """Those of a filled cache whose layers only append to their keys and values, so that cropping restores it."""
+    """The keys' shapes in a filled cache whose layers only append, so that cropping restores it; else None."""
     layers = vars(cache).get("layers") or [None]
     kind, *others = set(map(type, layers))
     if others or (kind.__module__, kind.__name__) != (_CACHES, "DynamicLayer"):

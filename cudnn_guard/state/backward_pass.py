@@ -34,7 +34,7 @@ class BackwardPass:
 
     @property
     def accumulates(self) -> bool:
-        """True for `backward`, false for `autograd.grad`."""
+        """Whether it is `backward`, and not `autograd.grad`."""
         return bool(self.options.get("accumulate_grad"))
 
     @property

@@ -45,7 +45,7 @@ class Sample:
 
 
 def are_finite(found: Iterable[Tensor]) -> bool:
-    """By the largest magnitude, since a sum would overflow on logits that are masked with `finfo.min`."""
+    """Whether all values are finite. A sum would not do, since it overflows on logits masked with `finfo.min`."""
     return all(math.isfinite(group.max().item()) for group in _norms(found, math.inf))
 
 

@@ -23,7 +23,7 @@ dispensable: WeakIdDict[Any] = WeakIdDict()  # held only to save time, and so re
 
 
 def release(collect: bool) -> None:
-    """Only a collection frees the tensors in reference cycles, but it takes too long to do before every attempt."""
+    """Empty torch's cache. `collect` also frees the tensors in cycles, which is too slow for every attempt."""
     global _next_collection
     dispensable.entries.clear()
     if collect and (start := time.monotonic()) >= _next_collection:

@@ -11,7 +11,7 @@ from cudnn_guard import torch_private
 
 
 class FlatCopy:
-    """The values of several tensors in one buffer. They must agree in device, type and rank."""
+    """The values of several tensors in one buffer. They must agree in device, type and `ndim`."""
 
     __slots__ = ("_parts", "_shapes", "flat", "tensors")
 
@@ -19,10 +19,10 @@ class FlatCopy:
         self.tensors = tensors
         self._parts: list[Tensor] = []
         self._shapes = None if fixed_shapes else [tensor.shape for tensor in tensors]
-        rank = tensors[0].dim()
+        ndim = tensors[0].dim()
         with torch_private.unobserved():
-            flat = tensors if rank < 2 else [tensor.reshape(-1) for tensor in tensors]
-            self.flat = torch.cat(flat) if rank else torch.stack(flat)
+            flat = tensors if ndim < 2 else [tensor.reshape(-1) for tensor in tensors]
+            self.flat = torch.cat(flat) if ndim else torch.stack(flat)
 
     def restore(self) -> None:
         if not self._parts:

@@ -50,7 +50,10 @@ class GradRollback:
         return bool(self._trackers) and grad_versions(self._trackers[-1].leaves) != self._trackers[-1].after
 
     def roll_back(self, parameters: Iterable[Tensor], in_reducer: bool, hidden_leaves: bool) -> None:
-        """With `in_reducer`, DDP has taken each finished gradient, and will hand back the result."""
+        """Take the passes back.
+
+        With `in_reducer`, DDP has taken each finished gradient, and will hand back the result.
+        """
         if self.edited or self.was_edited_since():
             raise NotApplicable(_EDITED)
         leaves = {id(leaf): leaf for tracker in self._trackers for leaf in tracker.leaves}
@@ -83,7 +86,7 @@ class GradRollback:
         self.let_go()
 
     def _check_the_call_so_far(self) -> None:
-        """`zero_grad` before backward wipes what the failed call has added; any other edit would count twice."""
+        """Raise if the second call has edited the gradients ahead of backward, other than by zeroing them."""
         kept, self._kept = self._kept, {}
         now = grad_versions(leaf for leaf, _ in kept.values())
         for key, (leaf, mark) in kept.items():

@@ -24,7 +24,7 @@ class Region:
 
     @property
     def has_reentrant_checkpoint(self) -> bool:
-        """Such a node hides its leaves and runs a backward pass of its own."""
+        """Whether it has such a node, which hides its leaves and runs a backward pass of its own."""
         return any(map(torch_private.is_reentrant_checkpoint, self.nodes))
 
 

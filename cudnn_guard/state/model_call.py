@@ -134,7 +134,7 @@ class ModelCall:
         return trees.argument_tensors(*self.arguments)
 
     def count_inputs(self, ndim: int) -> int:
-        """As they were ahead of the call."""
+        """How many tensors of so many dimensions it was given."""
         return sum(len(shape) == ndim for shape, *_ in self.layout)
 
     def note_collectives(self) -> None:

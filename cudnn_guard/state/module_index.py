@@ -67,7 +67,7 @@ class ModuleIndex:
         self._hook_count = -1
 
     def parameters(self) -> list[Tensor]:
-        """Those that learn."""
+        """The weights that learn."""
         return list(filter(_IS_LEAF, filter(_LEARNS, self.weights())))
 
     def weights(self) -> list[Tensor]:

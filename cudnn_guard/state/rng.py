@@ -22,20 +22,20 @@ class RandomState:
 
     @classmethod
     def capture(cls, python: bool = True) -> RandomState:
-        """Neither starts CUDA nor synchronises. With `python`, it also reads Python's and NumPy's, which is slow."""
+        """Read the generators, without starting CUDA or waiting for it. Python's and NumPy's are slow to read."""
         generators = torch.cuda.default_generators if torch.cuda.is_initialized() else ()  # not so after a fork
         cuda = {index: generator.get_state() for index, generator in enumerate(generators)}
         others = (random.getstate(), _numpy_state()) if python else (None, None)
         return cls(torch.default_generator.get_state(), cuda, *others)
 
     def generators(self) -> list[object]:
-        """Those that it has read. torch's first stands for all of torch's."""
+        """The generators that it has read. torch's first stands for all of torch's."""
         found: list[object] = [torch.default_generator]
         found += [random.random.__self__] if self.python is not None else []  # type: ignore[attr-defined]
         return found + ([sys.modules["numpy.random"].rand.__self__] if self.numpy is not None else [])
 
     def python_has_moved(self) -> bool:
-        """Python's or NumPy's, as far as they were read."""
+        """Whether Python's or NumPy's generator has drawn since, as far as they were read."""
         numpy = self.numpy is not None and pickle.dumps(self.numpy) != pickle.dumps(_numpy_state())
         return numpy or (self.python is not None and self.python != random.getstate())
 

@@ -84,7 +84,7 @@ class Rollback:
             raise NotApplicable(f"the model's state has changed since the call began, and {other}")
 
     def restore(self, random: bool = True, caches: bool = True) -> str | None:
-        """Returns `other_thread()`."""
+        """Put the state back, as far as other threads allow. Returns `other_thread()`."""
         other, arguments = self.other_thread(), self.arguments
         if not other:
             if random and self.random is not None:
@@ -125,7 +125,7 @@ class Rollback:
 
     @contextlib.contextmanager
     def revisiting(self, arguments: Arguments | None = None) -> Iterator[None]:
-        """For a recomputation: afterwards everything is as it is now."""
+        """Go around a recomputation, after which everything is as it is now."""
         inputs, now = trees.argument_tensors(*arguments) if arguments else [], self.now(arguments)
         try:
             yield
@@ -135,7 +135,7 @@ class Rollback:
 
     @contextlib.contextmanager
     def forward_modes(self) -> Iterator[None]:
-        """Gradients on, and autocast as it was."""
+        """Turn gradients on, and set autocast as it was."""
         with contextlib.ExitStack() as stack, torch.enable_grad():
             for device in AUTOCAST_DEVICES:
                 if device in self._autocast or torch.is_autocast_enabled(device):

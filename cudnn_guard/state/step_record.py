@@ -57,7 +57,7 @@ class StepRecord:
             self._state = UserState(state)
 
     def save_generators(self, python: bool) -> None:
-        """Without this, a second call may draw no random numbers."""
+        """Save the random state. Without that, a second call may draw no random numbers."""
         with torch_private.without_overrides():
             self.random, self._threads = RandomState.capture(python), OtherThreads()
 
@@ -154,7 +154,7 @@ class StepRecord:
 
     @contextlib.contextmanager
     def rolled_back(self) -> Iterator[Restored]:
-        """Around a second call. If that fails too, the program is as the first failure left it."""
+        """Roll back for a second call. If that fails too, the program is as the first failure left it."""
         self.check()
         failed = [rollback.now() for _, rollback in self.first_calls.values()]
         for rollback in failed:

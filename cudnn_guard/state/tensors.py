@@ -62,7 +62,7 @@ def rounding(found: list[Tensor]) -> float:
 
 
 def close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-    """Equal within a share of the largest magnitude. Integers must be equal."""
+    """Whether they are equal within a share of the largest magnitude. Integers must be equal."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     if not first.numel() or not (first.is_floating_point() or first.is_complex()):

@@ -80,7 +80,7 @@ def tensors(value: Any) -> list[Tensor]:
 
 
 def argument_tensors(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Up to a limit, since an argument may be a whole application."""
+    """The tensors among a call's arguments, up to a limit, since an argument may be a whole application."""
     if not kwargs and all(map(isinstance, args, repeat(Tensor))):
         return list(args)
     return [leaf for leaf in islice(walk((args, kwargs)), MAX_ITEMS) if isinstance(leaf, Tensor)]

@@ -37,7 +37,7 @@ class UserState:
             group.restore()
 
     def restored(self) -> Restored:
-        """Each object with the containers that are its attributes, and whatever its `state_dict()` holds."""
+        """What `restore` puts back: each object, the containers that are its attributes, and its tensors."""
         parts: list[Any] = [group.holder for group in self._groups]
         found = Restored()
         for each in self.objects:

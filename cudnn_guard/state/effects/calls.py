@@ -34,7 +34,7 @@ class Effect(NamedTuple):
 
 
 def of_call(callee: Any, arguments: Sequence[Any] = (), keywords: Sequence[str] = ()) -> Iterator[Effect]:
-    """None for Python code, which is judged as it runs."""
+    """The effects of a call. Python code has none here, since it is judged as it runs."""
     if callee is MISSING or callee is FROM_TENSOR:
         return
     if isinstance(callee, functools.partial):
@@ -58,7 +58,7 @@ def of_script(scripted: Any) -> Iterator[Effect]:
 
 
 def of_callback(value: Any) -> Iterator[Effect]:
-    """Of an argument that native code may call unseen, as in `map(log.append, values)`."""
+    """The effects of an argument that native code may call unseen, as in `map(log.append, values)`."""
     if callable(value) and not isinstance(value, type) and _receiver(value) is not None:
         yield from of_call(value)
 
@@ -155,13 +155,13 @@ def _package(definition: Any) -> str:
 
 
 def _is_immutable(kind: type) -> bool:
-    """Or a lock, which a run leaves as it found it."""
+    """Whether no method changes such an object. A lock counts, since a run leaves it as it found it."""
     names = ("Pattern", "Match", "Struct", "mappingproxy", "code", "lock", "RLock", "dtype", "Decimal")
     is_number = kind.__module__.startswith("numpy") and ".random" not in kind.__module__
     return kind.__name__ in names or is_number or kind.__module__ == "datetime"
 
 
 def _keeps_all_in_itself(kind: type) -> bool:
-    """Unlike a file or a cursor, through which even a new object reaches the outside."""
+    """Whether such an object reaches nothing outside itself, as a file or a cursor does."""
     plain = issubclass(kind, (*known.CONTAINERS, random.Random, io.StringIO, io.BytesIO))
     return plain or _package(kind) in known.PURE_MODULES

@@ -61,6 +61,8 @@ class Restored:
 
 
 class _Running(threading.local):
+    """The checks that are running in one thread."""
+
     checks: tuple[SideEffectCheck, ...] = ()  # outermost first
 
 
@@ -99,7 +101,7 @@ class SideEffectCheck:
             return self._traced(call)
 
     async def run_async(self, awaitable: Awaitable[T]) -> T:
-        """Other tasks run between its steps, and are not traced."""
+        """Await it under the check. Other tasks run between its steps, and are not traced."""
         with self._checking():
             result: T = await self._drive(awaitable.__await__())
             return result
@@ -118,14 +120,14 @@ class SideEffectCheck:
             self._end()
 
     def is_in_compiled_code(self) -> bool:
-        """There it sees module calls that the failed run has not shown."""
+        """Whether the run is inside compiled code, where it sees module calls that the failed run has not shown."""
         frames = takewhile(
             lambda frame: frame is not self._bottom, (f for f, _ in traceback.walk_stack(sys._getframe()))
         )
         return self._bottom is not None and any(map(torch_private.calls_compiled_code, frames))
 
     def release(self, what: str) -> None:
-        """Ahead of something that no failed run has done and that cannot be undone. The rest runs at full speed."""
+        """End the check, ahead of something that no failed run has done and that cannot be undone."""
         self.progress += 1
         self.see_effect(Effect(what), sys._getframe(), set())
         if not torch_private.in_backward() and torch_private.active_modes()[-1:] == [self._tensors]:
@@ -159,7 +161,7 @@ class SideEffectCheck:
             self.see_effect(Effect("changes a tensor in place", FROM_TENSOR), frame, set())
 
     def see_read(self, holder: Any, key: Any, frame: FrameType) -> None:
-        """With the key `MISSING`, of any item."""
+        """Note a read of an attribute or an item; with the key `MISSING`, of any item."""
         unknown, key = holder is MISSING or holder is FROM_TENSOR, key if operands.is_plain_key(key) else MISSING
         self._reads.add(read := (None if unknown else id(holder), key))
         any_item = key is MISSING and isinstance(holder, known.CONTAINERS)
@@ -327,7 +329,7 @@ class _Judges:
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """No check sees what runs inside, which has a check of its own or is known to be harmless."""
+    """Pause all checks, around code that has a check of its own or is known to be harmless."""
     checks, trace, profile = _running.checks, sys.gettrace(), sys.getprofile()
     active = [check for check in checks if check.is_active]
     try:
@@ -348,7 +350,7 @@ def paused() -> Iterator[None]:
 
 
 def can_follow() -> bool:
-    """Not inside a check, which has to see everything."""
+    """Whether a call may just keep to a path. Inside a check it may not, since that has to see everything."""
     return not any(check.is_active for check in _running.checks)
 
 
@@ -376,7 +378,7 @@ def _holder_of(effect: Effect) -> Any:
 
 
 def _sets_a_mode(effect: Effect) -> bool:
-    """As `train()` does, or clears a gradient. Each micro-batch may do that anew."""
+    """Whether it sets a module's mode or clears a gradient, which each micro-batch may do anew."""
     return isinstance(effect.target, (Module, Tensor)) and effect.key in known.MODES
 
 

@@ -13,6 +13,8 @@ from cudnn_guard.state.effects.known import Role
 
 
 class _Position(NamedTuple):
+    """One frame of a traceback."""
+
     path: str
     name: str
     line: int
@@ -58,7 +60,7 @@ def is_the_programs(frame: FrameType) -> bool:
 
 
 def _offsets(failed: _Position, code: CodeType, listing: Listing) -> set[int]:
-    """Of a traceback whose frames have been released, only the lines are left."""
+    """The instructions at which it may have failed. A traceback whose frames were released has only lines."""
     if failed.code is code:
         return {listing.start_of(failed.lasti)}
     return {offset for offset, line in listing.lines.items() if line == failed.line}

@@ -17,7 +17,7 @@ from cudnn_guard.state.effects.known import Role
 
 
 def may_have_side_effects(modules: Iterable[Module]) -> bool:
-    """False if the program's own code among them only computes with tensors and calls modules. Packages are trusted."""
+    """Whether the program's own code among them may do more than compute and call modules. Packages are trusted."""
     seen: set[CodeType] = set()
     by_class = {type(module): module for module in modules}
     return not all(_only_computes(module.forward, module, seen) for module in by_class.values())

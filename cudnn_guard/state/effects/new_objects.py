@@ -63,7 +63,7 @@ class NewObjects:
         return id(value) in self._ids
 
     def _has_no_older_owner(self, value: Any, origin: set[str]) -> bool:
-        """For an array, or a dictionary of plain values. The collector knows what holds one, unless that is frozen."""
+        """Whether only new objects hold an array or a plain dictionary. The collector does not show frozen ones."""
         if type(value) is not dict and not (origin and origin <= {"call", "computed"}):
             return False
         owners = gc.get_referrers(value)

@@ -60,7 +60,7 @@ class Operands:
         return FROM_TENSOR if (tensor := value()) is None else tensor
 
     def _result(self, expr: Expr, frame: FrameType) -> Any:
-        """Of a function of Python's, or of a built-in one that only looks something up."""
+        """The result of a call of Python code, or of a built-in function that only looks something up."""
         callee = self.value(expr.parts[0], frame)
         if callee is FROM_TENSOR:
             return MISSING if expr.parts[0].name == "numpy" else FROM_TENSOR

@@ -39,7 +39,7 @@ class Judge(Protocol):
 
 
 class PythonEffects(Tracer):
-    """Tells a judge what Python code is about to change. `path` gets all that has run."""
+    """A tracer that tells a judge what Python code is about to change. `path` gets all that has run."""
 
     def __init__(self, judge: Judge, path: Path) -> None:
         super().__init__()

@@ -31,7 +31,7 @@ class Judge(Protocol):
 
 
 class TensorEffects(torch_private.DispatchMode):
-    """Tells a judge of each write to a storage that is older than the mode, and of each random draw."""
+    """A dispatch mode that tells a judge of each write to an older storage, and of each random draw."""
 
     def __init__(self, judge: Judge) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class TensorEffects(torch_private.DispatchMode):
 
 
 def draws(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Attention and RNNs are marked as random, whatever their dropout is."""
+    """Whether the call draws random numbers. Attention and RNNs are marked as random, whatever their dropout is."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return False
     named = torch_private.by_name(op, args, kwargs)
@@ -75,14 +75,14 @@ def draws(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _is_dropout(op: AtenOp, frame: FrameType) -> bool:
-    """Or stochastic depth, which is written with `rand`."""
+    """Whether a draw is for dropout, or for stochastic depth, which is written with `rand`."""
     named = f"{type(frame.f_locals.get('self')).__name__} {frame.f_code.co_name} {torch_private.op_name(op)}".lower()
     has_rate = not {"dropout", "dropout_p"}.isdisjoint(torch_private.argument_names(op))
     return has_rate or any(word in named for word in ("drop", "stochastic_depth"))
 
 
 def _written(op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Batch norm's schema does not say that it writes its statistics. `t_` and the like change no value."""
+    """The tensors whose values a call changes. Batch norm's schema leaves out its statistics."""
     if name.endswith("batch_norm") and (named := torch_private.by_name(op, args, kwargs)).get("training"):
         return trees.tensors([named.get("running_mean"), named.get("running_var")])
     if name in ("aten::detach_", "aten::record_stream"):

@@ -22,7 +22,7 @@ FrameTracer = Callable[[FrameType, str, Any], Any]
 
 
 class Tracer:
-    """Decides which frames are traced. It takes the place of a debugger or a profiler while it is on."""
+    """The base of the trace functions. It takes the place of a debugger or a profiler while it is on."""
 
     def __init__(self) -> None:
         self.met_compiled_code = self._has_heard = False
@@ -58,7 +58,7 @@ class Tracer:
             self._ignored.frame = None
 
     def stay_on(self, frame: FrameType, tracer: FrameTracer | None) -> None:
-        """Ahead of an error from a trace function, at which Python ends the tracing and drops the frame's function.
+        """Keep tracing through an error from a trace function, at which Python drops the frame's function.
 
         The `finally` blocks that the error passes must be traced too, so that very drop starts it again.
         """
@@ -67,7 +67,7 @@ class Tracer:
         when_gone(doomed, partial(setattr, frame, "f_trace", tracer))
 
     def is_running(self) -> bool:
-        """False if another tool has taken over, or if this is a debugger's prompt, beneath which nothing is traced."""
+        """Whether it still traces. Another tool may have taken over, and nothing is traced at a debugger's prompt."""
         self._has_heard = False
         _ping()  # beneath this frame, which is ignored
         return self._has_heard
