@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import Fault
+from cudnn_guard.engine.in_model import run_in_model as run_in_model
 from cudnn_guard.engine.in_model import thread_state as thread_state
 from cudnn_guard.engine.plan import Plan, Rank
 from cudnn_guard.engine.settings import DEFAULTS, Audience, Form, Rescuer, Settings
