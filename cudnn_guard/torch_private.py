@@ -851,8 +851,8 @@ def modes_may_end_anywhere() -> Iterator[None]:
 
     def leave(self: Any, *error: Any) -> None:
         original(self, *error)
-        modes = active_modes()
-        _push_mode(DispatchMode())
+        modes, spare = active_modes(), DispatchMode()  # torch 2.4 crashes if it pops the last reference to a mode
+        _push_mode(spare)
         _restack(modes)
 
     torch.inference_mode.__exit__ = leave  # type: ignore[method-assign]

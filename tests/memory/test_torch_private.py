@@ -15,6 +15,7 @@ class Passing(private.DispatchMode):
         return op(*args, **kwargs)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5" and not torch.version.cuda, reason="only a build for CUDA has the count")
 def test_counting_the_tensors_on_a_storage():
     tensor = torch.ones(4)
     storage, view = tensor.untyped_storage(), tensor.detach()
