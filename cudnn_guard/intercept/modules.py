@@ -73,9 +73,9 @@ def _settled(module: Module, run: Callable[..., Any], arguments: Arguments, curr
     index = indexes.get(module)
     if index is None or not index.history.is_stateless or torch.is_grad_enabled() or current.settings.sees_every_call:
         return None
-    if cache.owners or current.retrying or current.escalated or current.dry_run or current.in_backward:
+    if current.retrying or current.imposed or current.escalated or current.dry_run or current.in_backward:
         return None
-    if not events.is_idle() or torch_private.is_tracing():
+    if id(module) in cache.owners or not events.is_idle() or torch_private.is_tracing():
         return None
     try:
         with torch_private.without_overrides():
