@@ -105,6 +105,8 @@ def run_model(target: ModelTarget) -> Any:
 
 def is_idle() -> bool:
     """Whether a settled call may go without `before_model` and `run_model`."""
+    if forward_pass.passes:
+        forward_pass.forget_ended()
     return not (fallback.pinned() or overflow.pending or forward_pass.passes or fragmentation.holders or reclaim.gpus)
 
 
