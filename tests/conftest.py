@@ -6,12 +6,12 @@ import torch
 from loguru import logger
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import threads
+from cudnn_guard.state import device_memory, threads
 
 
 def pytest_configure():
-    """Hundreds of processes import the package, and each would compile it anew."""
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a few hundred processes compiles the package anew
+    device_memory._SHARE_FOR_COLLECTING = 0.02  # faults never stop here, so collecting would take a fifth of the time
 
 
 def pytest_collection_modifyitems(items):

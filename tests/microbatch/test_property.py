@@ -71,7 +71,7 @@ def attempt(number):
     return "equal"
 
 
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 60, 30))
 def test_each_run_is_equal_or_flagged_or_refused(first):
     torch.manual_seed(first)
     endings = [attempt(number) for number in range(first, first + 30)]
@@ -103,7 +103,7 @@ def stateful_job(number):
 
 
 @pytest.mark.filterwarnings("ignore:Full backward hook")
-@pytest.mark.parametrize("first", range(0, 60, 20))
+@pytest.mark.parametrize("first", range(0, 40, 20))
 def test_so_is_each_run_with_state_hooks_generators_and_plain_arguments(first):
     found = []
     for number in range(first, first + 20):

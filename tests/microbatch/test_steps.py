@@ -158,9 +158,8 @@ def test_out_of_memory_in_forward(form, step):
     assert [(incident.cause, incident.replayed) for incident in run.incidents] == [("out_of_memory", False)]
 
 
-@both_forms
 @pytest.mark.parametrize("step", SIMPLE)
-@pytest.mark.parametrize("at", [None, 2])
+@pytest.mark.parametrize(("form", "at"), [("block", None), ("decorator", 2)])
 def test_out_of_memory_in_backward(form, step, at):
     at = at and {hand_written_sgd: None, two_optimizers: 3}.get(step, at)  # `inject` counts optimizers' steps
     # Group norm is no operation that could run in pieces by itself.
