@@ -10,7 +10,7 @@ from cudnn_guard.state import device_memory, threads
 
 
 def pytest_configure():
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of a few hundred processes compiles the package anew
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess compiles the package anew
     device_memory._SHARE_FOR_COLLECTING = 0.02  # faults never stop here, so collecting would take a fifth of the time
 
 
