@@ -22,6 +22,8 @@ _AS_LARGE = 0.9  # of the input that a plan was found for; that a smaller one fi
 
 @dataclass(eq=False)
 class _Entry:
+    """A remembered plan, and when to try a cheaper one."""
+
     plan: Plan[Any]
     room: int | None
     shape: Hashable  # that it was found for, if it goes by that
@@ -87,7 +89,7 @@ def suspended(target: Target) -> list[Plan[Any]]:
 
 
 def remember(plan: Plan[Any], target: Target) -> None:
-    """Each failure of a kind of plan doubles the wait before the next try at a cheaper one."""
+    """Keep a plan for later calls. Each failure of its kind doubles the wait for a try at a cheaper one."""
     key: Any
     for owner, key in target.addresses(plan):
         table = _cache.setdefault(owner, dict)
