@@ -5,7 +5,13 @@ from __future__ import annotations
 import enum
 import re
 
-from cudnn_guard.diagnosis.tables.statuses import FATAL_CUDA_ERRORS, NON_FINITE_VALUES, SETUP_CUDA_ERRORS, WRONG_VALUES
+from cudnn_guard.diagnosis.tables.statuses import (
+    FATAL_CUDA_ERRORS,
+    MISCALCULATION,
+    NON_FINITE_VALUES,
+    SETUP_CUDA_ERRORS,
+    WRONG_VALUES,
+)
 from cudnn_guard.diagnosis.text import pattern
 
 
@@ -53,6 +59,7 @@ _FORMS = {
         _LIBRARY_START,
         NON_FINITE_VALUES,
         WRONG_VALUES,
+        MISCALCULATION,
         r"(?:b')?CUDNN_STATUS_(?!SUCCESS)[A-Z_]+\b(?![./]\w)",
         r"cuDNN error: CUDNN_",
         r"cuDNN Frontend error: ",

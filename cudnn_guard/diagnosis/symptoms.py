@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from cudnn_guard.diagnosis.facts import Cause
 from cudnn_guard.diagnosis.tables.gpus import GTX_16, MODEL_PATTERN
-from cudnn_guard.diagnosis.tables.statuses import CUDNN_STATUSES, NON_FINITE_VALUES, WRONG_VALUES
+from cudnn_guard.diagnosis.tables.statuses import CUDNN_STATUSES, MISCALCULATION, NON_FINITE_VALUES, WRONG_VALUES
 from cudnn_guard.diagnosis.text import WORKS, first, pattern, searchable
 
 
@@ -154,6 +154,7 @@ PHRASES = {
     "cuda driver initialization failed": "cuda_start",
     NON_FINITE_VALUES.lower(): "wrong_numbers",
     WRONG_VALUES.lower(): "wrong_numbers",
+    MISCALCULATION.lower(): "wrong_numbers",
     "unhandled cuda error": "collective",
     "ncclunhandledcudaerror": "collective",
     "cudnn error:": "other",

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from cudnn_guard.diagnosis.evidence import DECISIVE, FAIR, STRONG, WEAK
 from cudnn_guard.diagnosis.facts import Cause
-from cudnn_guard.diagnosis.tables.statuses import NON_FINITE_VALUES, WRONG_VALUES
+from cudnn_guard.diagnosis.tables.statuses import MISCALCULATION, NON_FINITE_VALUES, WRONG_VALUES
 
 
 @dataclass(frozen=True)
@@ -364,6 +364,12 @@ SIGNATURES = (
     Signature(
         "cudnn_bug", DECISIVE, (WRONG_VALUES.lower(),),
         "cuDNN's result differs from a reference that was computed without it",
+    ),
+    Signature(
+        "hardware", STRONG + STRONG // 2, (MISCALCULATION.lower(),),
+        "a call that used to pass now gives changing results, or wrong ones without cuDNN too",
+        "Move the job to another GPU, and resume from a checkpoint that is older than the fault. If the fault follows "
+        "the card, check its power, cooling and clocks, or replace it.",
     ),
     Signature(
         "cudnn_bug", STRONG, (NON_FINITE_VALUES.lower(),),

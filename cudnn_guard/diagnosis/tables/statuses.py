@@ -107,3 +107,4 @@ APPLICATION_XIDS = {13: "an engine exception", 31: "a memory fault", 43: "a soft
 # The messages of the guard's own checks. A log or a stored incident has nothing but these to show that one failed.
 NON_FINITE_VALUES = "cuDNN produced non-finite values"
 WRONG_VALUES = "cuDNN gave wrong values"
+MISCALCULATION = "the GPU gave wrong values"
