@@ -87,6 +87,7 @@ class Operation:
     sequence_length: int | None = None  # for an RNN
     output_elements: int | None = None
     device: int | None = None  # Gpu.index
+    call: str | None = None  # JSON text with all but the values, from which `reporting/repro.py` writes a script
 
 
 @dataclass(frozen=True)
