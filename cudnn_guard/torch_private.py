@@ -1031,6 +1031,45 @@ def add_kernel(
         _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
 
 
+def in_compiled_backward() -> bool:
+    return type(current_node()).__name__ == "CompiledFunctionBackward"
+
+
+_graph_patches = contextlib.ExitStack()
+_graph_threads: set[int] = set()  # those that are in `run_intercepting_graphs`
+
+
+def run_intercepting_graphs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call with `intercept_ops` on only inside Dynamo's graphs, around which Dynamo switches itself off."""
+    dynamo, thread = sys.modules["torch._dynamo.eval_frame"], threading.get_ident()
+    try:
+        with _stance_lock:
+            for name in () if _graph_threads else {"set_eval_frame", "_maybe_set_eval_frame"} & set(vars(dynamo)):
+                _graph_patches.callback(setattr, dynamo, name, getattr(dynamo, name))
+                setattr(dynamo, name, _switch_dynamo)
+            _graph_threads.add(thread)
+        return run(*args, **kwargs)
+    finally:
+        with _stance_lock:
+            _graph_threads.discard(thread)
+            if not _graph_threads:
+                _graph_patches.close()
+
+
+def _switch_dynamo(callback: object) -> object:
+    before = set_eval_frame(None)
+    if threading.get_ident() in _graph_threads:
+        if callback is not None or calls_compiled_code(sys._getframe(1)):
+            intercept_ops(False)
+        elif before is not None:  # which it is not while Dynamo compiles
+            intercept_ops(True)
+    set_eval_frame(callback)
+    return before
+
+
+hide_from_dynamo(_switch_dynamo.__code__, callees_too=False)
+
+
 def overloads(name: str) -> list[AtenOp]:
     """Those of an ATen operation that go through the dispatcher; the others are TorchScript's."""
     found = (
