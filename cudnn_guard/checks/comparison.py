@@ -1,31 +1,37 @@
 """Whether one result is cuDNN's fault.
 
-A cheap reference raises the suspicion. cuDNN is blamed only if rounding cannot explain the difference, and a full run
-without cuDNN sides with the reference.
+A cheap reference raises the suspicion. cuDNN is blamed if rounding cannot explain the difference, and a full run
+without cuDNN sides with the reference. Where only one of these two can run, it decides alone.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
-from functools import cache, partial
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple, TypeGuard, TypeVar
 
 import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks.references.reference import TILE, Outputs, Pair, Reference
-from cudnn_guard.diagnosis.tables.statuses import NON_FINITE_VALUES, WRONG_VALUES
+from cudnn_guard.diagnosis.tables.statuses import MISCALCULATION, NON_FINITE_VALUES, WRONG_VALUES
+from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.ops import flags
 from cudnn_guard.ops.call import Call
-from cudnn_guard.reporting.log import log
 from cudnn_guard.state import device_memory
+from cudnn_guard.state.errors import NotApplicable
+
+T = TypeVar("T")
+
+WRONG_EVERYWHERE = f"{MISCALCULATION} with and without cuDNN, in a call that used to pass, which points to the hardware"
+_UNSTEADY = f"{MISCALCULATION}, and others when the same call ran again, which points to the hardware"
 
 _CLEARLY = 4  # times more
 _BYTES_AN_ELEMENT = 24  # of a tile, in all the temporaries that are alive together
-_LARGEST_TILE = 2**26
+_SMALLEST_TILE, _LARGEST_TILE = 2**20, 2**26
 _SAFE_SCALE = 2.0**-12
 _MASKS = ("attn_bias", "attn_mask", "log_probs", "logsumexp", "reserve", "reserveSpace")  # these need not be finite
 
@@ -42,10 +48,10 @@ _LIMITS = {torch.bfloat16: Limits(2**-8, 0.012, 0.06), torch.float16: Limits(2**
 _TF32 = Limits(2**-11, 0.002, 0.01)
 
 
-class Verdict(NamedTuple):
-    """The end of one check."""
+class Outcome(NamedTuple):
+    """The end of one comparison. With neither field set, it has shown nothing, and a later call may."""
 
-    decided: bool  # otherwise these values cannot show a fault, such as zeros or NaN, and later ones may
+    passed: bool = False
     fault: str | None = None  # the message
 
 
@@ -56,84 +62,127 @@ class _Gap(NamedTuple):
     scale: float
 
 
-def judge(reference: Reference, call: Call, result: object, compares: bool) -> Verdict:
-    """Without `compares`, only non-finite values are looked for."""
+def judge(reference: Reference, call: Call, result: object, compares: bool, has_passed: bool = False) -> Outcome:
+    """Without `compares`, only non-finite values are looked for. If the signature `has_passed`, hardware is suspect."""
     with _in_private():
         outputs = reference.outputs(call, result)
-        peaks = _peaks(outputs)
-        gives_way = compares and not _fit_tile(reference, outputs)
-        gaps = _gaps(reference.pairs(outputs, _exactly)) if compares and peaks and not gives_way else {}
-        spoiled = [number for number, peak in _read(peaks).items() if not math.isfinite(peak)]
+        spoiled = [number for number, peak in _peaks(outputs).items() if not math.isfinite(peak)]
     if spoiled:
-        return Verdict(False, NON_FINITE_VALUES if _is_to_blame_for_non_finite(reference, outputs, spoiled) else None)
+        outcome = Outcome(fault=NON_FINITE_VALUES if _is_to_blame_for_non_finite(reference, outputs, spoiled) else None)
+    else:
+        compares = compares and reference.can_compare() and _fit_tile(reference, outputs, has_passed)
+        outcome = _compare(reference, outputs, has_passed) if compares else Outcome()
+    may_be_unsteady = has_passed and reference.can_run_twice and outcome.fault not in (None, WRONG_EVERYWHERE)
+    return Outcome(fault=_UNSTEADY) if may_be_unsteady and _tried(_is_unsteady, reference, outputs) else outcome
+
+
+def _compare(reference: Reference, outputs: Outputs, has_passed: bool) -> Outcome:
+    gaps = _tried(_from_reference, reference, outputs)
+    if gaps is None:
+        others = _tried(_without_cudnn, reference)
+        direct = None if others is None else _tried(_between, outputs, others)
+        return Outcome() if direct is None else _outcome(reference, outputs, direct, "a run without cuDNN")
     suspects = {n: gap for n, gap in gaps.items() if _share(gap, outputs[n]) > _limits(outputs[n]).suspect}
-    size = _confirmed_size(reference, outputs, suspects) if suspects else None
-    if size is not None:
-        return Verdict(True, f"{WRONG_VALUES}: they differ from a run without cuDNN by {size:.0%} of its largest value")
-    return Verdict(not gives_way and all(0 < gap.scale < math.inf for gap in gaps.values()))
+    if suspects and (noise := _tried(_noise, reference, outputs)):
+        suspects = {n: gap for n, gap in suspects.items() if gap.difference > _CLEARLY * noise[n].difference}
+    if not suspects:
+        return Outcome(bool(gaps) and all(0 < gap.scale < math.inf for gap in gaps.values()))
+    others = _tried(_without_cudnn, reference)
+    theirs = None if others is None else _tried(_from_reference, reference, others)
+    direct = None if others is None else _tried(_between, outputs, others)
+    if theirs is None or direct is None:
+        return _outcome(reference, outputs, suspects, "the reference")
+    blamed = [n for n, gap in suspects.items() if gap.difference > _CLEARLY * theirs[n].difference]
+    both_off = {n: min(gap, theirs[n]) for n, gap in suspects.items() if n not in blamed}
+    if has_passed and _wrong_share(reference, outputs, both_off, _CLEARLY):
+        return Outcome(fault=WRONG_EVERYWHERE)
+    outcome = _outcome(reference, outputs, {n: direct[n] for n in blamed}, "a run without cuDNN")
+    # Where both kernels contradict the reference from the start, it may have misunderstood the call.
+    return outcome._replace(passed=False) if _wrong_share(reference, outputs, both_off) else outcome
 
 
-def _fit_tile(reference: Reference, outputs: Outputs) -> bool:
+def _outcome(reference: Reference, outputs: Outputs, gaps: dict[int, _Gap], other: str) -> Outcome:
+    if share := _wrong_share(reference, outputs, gaps):
+        return Outcome(fault=f"{WRONG_VALUES}: they differ from {other} by {share:.0%} of its largest value")
+    return Outcome(all(0 < gap.scale < math.inf for gap in gaps.values()))
+
+
+def _wrong_share(reference: Reference, outputs: Outputs, gaps: dict[int, _Gap], margin: int = 1) -> float | None:
+    """The largest of the gaps that are too large for rounding."""
+    with _in_private():
+        least = reference.least_scale() if gaps else 0.0
+    shares = {n: _share(_Gap(gap.difference, max(gap.scale, least)), outputs[n]) for n, gap in gaps.items()}
+    return max((share for n, share in shares.items() if share > margin * _limits(outputs[n]).wrong), default=None)
+
+
+def _tried(step: Callable[..., T], *arguments: object) -> T | None:
+    """None if the step does not fit in memory, or cannot be made for this call."""
+    with contextlib.suppress(NotApplicable):
+        return best_effort("checking a result", step, *arguments)
+    return None
+
+
+def _fit_tile(reference: Reference, outputs: Outputs, is_routine: bool) -> bool:
     """False if there is no room. A failed allocation would do no harm, but one that overflows into host memory would.
 
-    Launches take most of the time, so a tile is as large as the call's own tensors where that is easily afforded.
+    Launches take most of the time, so a tile is as large as the call's own tensors where that is easily afforded. A
+    routine check keeps beneath the program's own peak, as far as it can.
     """
     found = [tensor for tensor in (*reference.call.tensors(), *outputs) if tensor is not None and tensor.is_cuda]
     sizes = list(map(Tensor.numel, found))
-    need = _BYTES_AN_ELEMENT * max(min(TILE, sum(sizes)), reference.least_tile(outputs))
+    need = _BYTES_AN_ELEMENT * max(min(_SMALLEST_TILE, sum(sizes)), reference.least_tile(outputs))
     if not found or need < device_memory.MIB:
         return True
-    room = device_memory.room_on(found[0].device) or 0
-    reference.tile = max(TILE, min(max(sizes), _LARGEST_TILE, room // (_CLEARLY * _BYTES_AN_ELEMENT)))
+    device = found[0].device
+    room = device_memory.room_on(device) or 0
+    spare = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device) if is_routine else room
+    affordable = max(_SMALLEST_TILE, min(room // _CLEARLY, spare) // _BYTES_AN_ELEMENT)
+    reference.tile = min(max(TILE, *sizes), _LARGEST_TILE, affordable)
     return room >= need
 
 
-def _confirmed_size(reference: Reference, outputs: Outputs, suspects: dict[int, _Gap]) -> float | None:
-    rounding = max(_limits(output).rounding for output in outputs if output is not None)
+def _from_reference(reference: Reference, outputs: Outputs) -> dict[int, _Gap]:
     with _in_private():
-        jittered = partial(_jittered, rounding, {})
+        return _gaps(reference.pairs(outputs, _exactly))
+
+
+def _noise(reference: Reference, outputs: Outputs) -> dict[int, _Gap]:
+    """How far rounding the inputs moves the reference."""
+    jittered = partial(_jittered, max(_limits(output).rounding for output in outputs if output is not None), {})
+    with _in_private():
         both = zip(reference.pairs(outputs, _exactly), reference.pairs(outputs, jittered), strict=True)
-        noise = _gaps((number, moved, expected) for (number, _, expected), (_, _, moved) in both)
-    suspects = {n: gap for n, gap in suspects.items() if gap.difference > _CLEARLY * noise[n].difference}
-    if not suspects:
-        return None
-    try:
-        others = _without_cudnn(reference)
-    except torch.cuda.OutOfMemoryError:
-        if any(_share(gap, outputs[n]) > _limits(outputs[n]).wrong for n, gap in suspects.items()):
-            _say_it_is_unconfirmed(
-                reference.op.kind, reference.op.phase, tuple(reference.call[reference.op.input].shape)
-            )
-        raise
+        return _gaps((number, moved, expected) for (number, _, expected), (_, _, moved) in both)
+
+
+def _between(outputs: Outputs, others: Outputs) -> dict[int, _Gap]:
     with _in_private():
-        theirs = _gaps(reference.pairs(others, _exactly))
-        blamed = [n for n, gap in suspects.items() if gap.difference > _CLEARLY * theirs[n].difference]
-        direct = _gaps(pair for n in blamed for pair in _in_parts(n, outputs[n], others[n]))
-        least = reference.least_scale()
-    sizes = {n: _share(_Gap(gap.difference, max(gap.scale, least)), outputs[n]) for n, gap in direct.items()}
-    return max((size for number, size in sizes.items() if size > _limits(outputs[number]).wrong), default=None)
+        both = ((n, a, b) for n, (a, b) in enumerate(zip(outputs, others, strict=False)) if _has_values(a))
+        return _gaps(pair for number, found, other in both for pair in _in_parts(number, found, other))
 
 
-@cache
-def _say_it_is_unconfirmed(kind: str, phase: str, shape: tuple[int, ...]) -> None:
-    log(
-        "WARNING",
-        f"cudnn_guard suspects that {WRONG_VALUES} in a {kind} {phase} on {shape}, but the run without cuDNN that "
-        "would confirm and cure it does not fit in memory. The values were left as they are. Try a smaller input.",
-    )
+def _is_unsteady(reference: Reference, outputs: Outputs) -> bool:
+    """Whether a second run on cuDNN gives other values. A bug of cuDNN's gives the same."""
+    again = _run(reference, Call.__call__)
+    with _in_private():
+        finite = [[math.isfinite(peak) for peak in _peaks(each).values()] for each in (outputs, again)]
+    return finite[0] != finite[1] or _wrong_share(reference, outputs, _between(outputs, again)) is not None
 
 
 def _is_to_blame_for_non_finite(reference: Reference, outputs: Outputs, spoiled: list[int]) -> bool:
     call = reference.twin()
     with _in_private():
         given = call.but(**{name: None for name in _MASKS if call[name] is not None}).tensors()
-        if not all(map(math.isfinite, _read(_peaks(given)).values())):
+        if not all(map(math.isfinite, _peaks(given).values())):
             return False
-    others = _without_cudnn(reference)
-    with _in_private():
-        theirs = _read(_peaks(others))
+    if (others := _tried(_without_cudnn, reference)) is not None:
+        with _in_private():
+            theirs = _peaks(others)
+    else:  # with no witness at all, finite inputs speak against cuDNN
+        gaps = _tried(_from_reference, reference, outputs) if reference.can_compare() else None
+        theirs = {number: gap.scale for number, gap in (gaps or {}).items()}
     limits = {n: torch.finfo(output.dtype).max / _CLEARLY for n in spoiled if (output := outputs[n]) is not None}
-    return any(theirs[number] < limit for number, limit in limits.items()) and not _may_have_overflowed(reference)
+    is_finite = any(theirs.get(number, 0.0) < limit for number, limit in limits.items())
+    return is_finite and not _tried(_may_have_overflowed, reference)
 
 
 def _may_have_overflowed(reference: Reference) -> bool:
@@ -145,15 +194,20 @@ def _may_have_overflowed(reference: Reference) -> bool:
         return True
     smaller = call.but(**{name: call[name] * _SAFE_SCALE})
     with torch.no_grad():
-        return all(map(math.isfinite, _read(_peaks(reference.outputs(smaller, smaller()))).values()))
+        return all(map(math.isfinite, _peaks(reference.outputs(smaller, smaller())).values()))
 
 
 def _without_cudnn(reference: Reference) -> Outputs:
     """What the remedy would give."""
+    with flags.layers_off if reference.op.kind == "ctc" else contextlib.nullcontext():  # its gradient takes a run
+        return _run(reference, reference.op.without_cudnn)
+
+
+def _run(reference: Reference, run: Callable[[Call], object]) -> Outputs:
     twin = reference.twin()
     with torch.no_grad(), _saving_for_ourselves():
-        result = reference.op.without_cudnn(twin)
-    with _in_private(), flags.layers_off:
+        result = run(twin)
+    with _in_private():
         return reference.outputs(twin, result)
 
 
@@ -164,7 +218,7 @@ def _gaps(pairs: Iterable[Pair]) -> dict[int, _Gap]:
         numbers.append(number)
         peaks += [_peak(found - expected), _peak(expected)]
     gaps: dict[int, _Gap] = {}
-    values = [math.inf if math.isnan(value) else value for value in _read(dict(enumerate(peaks))).values()]
+    values = [math.inf if math.isnan(value) else value for value in _read(peaks)]
     for number, difference, scale in zip(numbers, values[::2], values[1::2], strict=True):
         before = gaps.get(number, _Gap(0.0, 0.0))
         gaps[number] = _Gap(max(before.difference, difference), max(before.scale, scale))
@@ -196,13 +250,17 @@ def _peak(tensor: Tensor) -> Tensor:
     return peak
 
 
-def _peaks(found: Outputs) -> dict[int, Tensor]:
-    return {n: _peak(t) for n, t in enumerate(found) if t is not None and t.is_floating_point() and t.numel()}
+def _has_values(tensor: Tensor | None) -> TypeGuard[Tensor]:
+    return tensor is not None and tensor.is_floating_point() and tensor.numel() > 0
 
 
-def _read(scalars: dict[int, Tensor]) -> dict[int, float]:
-    values = torch.stack([scalar.float() for scalar in scalars.values()]).tolist() if scalars else []
-    return dict(zip(scalars, values, strict=True))
+def _peaks(found: Outputs) -> dict[int, float]:
+    peaks = {number: _peak(tensor) for number, tensor in enumerate(found) if _has_values(tensor)}
+    return dict(zip(peaks, _read(list(peaks.values())), strict=True))
+
+
+def _read(scalars: list[Tensor]) -> list[float]:
+    return torch.stack([scalar.float() for scalar in scalars]).tolist() if scalars else []
 
 
 def _exactly(tensor: Tensor) -> Tensor:

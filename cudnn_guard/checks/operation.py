@@ -21,11 +21,11 @@ from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.engine.fault import WrongValues
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
+from cudnn_guard.ops import attention
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.state import tensors
-
-_INTERCEPTION_SECONDS = 50e-6
+from cudnn_guard.state.weak import put_bounded
 
 
 @dataclass
@@ -36,16 +36,19 @@ class OpCheck:
     call: Call
     history: History
     visit: Visit | None
-    layer: int  # a hash, as the next two are
+    layer: int  # a hash of the layer and of the call's form
     signature: int
     entry: int  # what the history knows the call by
     compares: bool = False
     looks_for_non_finite: bool = False
-    is_charged: bool = False
     is_timed: bool = False
+    charge: Callable[[float], None] | None = None  # the budget that pays for the comparison, if one does
+    known_fault: str | None = None  # its message, for a call that is wrong by a known bug and cannot be compared
 
     def run(self, run: Callable[[], Any]) -> Any:
         """Raises `WrongValues` for a result that is cuDNN's fault, with the arguments as they were before."""
+        if self.known_fault is not None:
+            raise WrongValues(self.known_fault)
         if self.is_timed:
             run = partial(planning.timed, self.op, self.call, self.signature, self.layer, run)
         reference = None
@@ -53,8 +56,7 @@ class OpCheck:
             reference = best_effort("checking a result", self._reference)
         result = run()
         if reference is not None and (message := self._judge(reference, result)) is not None:
-            self.history.caught.add(self.op.kind)
-            self.history.is_watched = True
+            self.history.note_fault(self.op.kind, self.signature, message)
             reference.undo(self.call)
             raise WrongValues(message)
         return result
@@ -64,26 +66,30 @@ class OpCheck:
             return REFERENCES[self.op.kind, self.op.phase](self.op, self.call)
 
     def _judge(self, reference: Reference, result: Any) -> str | None:
-        # A check that finds no memory gives way, and is tried again at a later call.
-        verdict = best_effort("checking a result", self._verdict, reference, result)
-        if verdict is not None and verdict.fault:
-            return verdict.fault
-        if self.compares:
-            for table, key in ((self.history.layers, self.layer), (self.history.signatures, self.entry)):
-                schedule.count_try(table, key, verdict is not None and verdict.decided)
-            if self.visit is not None and self.history.signatures.get(self.entry):
-                self.visit.unfinished = True
+        history, outcome = self.history, best_effort("checking a result", self._verdict, reference, result)
+        passed, fault = outcome or comparison.Outcome()
+        if fault or not self.compares:
+            return fault
+        if not passed and self.signature in history.wrong:  # a check that has shown nothing does not clear it
+            return history.wrong[self.signature]
+        if passed and self.signature not in history.passed:
+            put_bounded(history.passed, self.signature, self.visit or True, schedule.MAX_ENTRIES)
+        for table, key in ((history.layers, self.layer), (history.signatures, self.entry)):
+            schedule.count_try(table, key, passed or not reference.can_compare())
+        if self.visit is not None and history.signatures.get(self.entry):
+            self.visit.shape.unfinished = True
         return None
 
-    def _verdict(self, reference: Reference, result: Any) -> comparison.Verdict | None:
-        if self.is_charged and (given := self.call[self.op.input]).is_cuda:  # the program's own work is not the cost
+    def _verdict(self, reference: Reference, result: Any) -> comparison.Outcome:
+        if self.charge and (given := self.call[self.op.input]).is_cuda:  # the program's own work is not the cost
             torch.cuda.current_stream(given.device).synchronize()
+        has_passed = self.compares and self.history.passed.get(self.signature, self.visit) is not self.visit
         start = time.monotonic()
         try:
-            return comparison.judge(reference, self.call, result, self.compares)
+            return comparison.judge(reference, self.call, result, self.compares, has_passed)
         finally:
-            if self.is_charged:
-                self.history.spend(time.monotonic() - start)
+            if self.charge:
+                self.charge(time.monotonic() - start)
 
 
 def may_be_due(op: Op, scope: Scope, visit: Visit | None) -> bool:
@@ -94,44 +100,58 @@ def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit:
     """`owner` is the model, or the guard's site. `layer` tells the layer from the owner's others."""
     is_idle, visit = visit is schedule.IDLE, None if visit is schedule.IDLE else visit
     if visit is not None:
-        visit.phases.add(op.phase)
-    if not _can_check(op, call):
+        visit.shape.phases.add(op.phase)
+    if not _can_check(op, call) or health.is_capturing() or get_worker_info() is not None:
         return None
     history, signature = schedule.history_of(owner), schedule.signature(call)
     entry = hash((signature, op.kind, layer if history.era else None))
-    check = OpCheck(op, call, history, visit, hash(layer), signature, entry)
+    check = OpCheck(op, call, history, visit, hash((layer, schedule.form(op, call))), signature, entry)
     # A recomputation repeats a call that has been seen, and must save what that saved.
     if op.phase == "backward" or not torch_private.in_backward():
         check.looks_for_non_finite = finite.wants_op(op, scope)
         if scope.settings.check_results and not is_idle:
+            _look_for_known_bugs(check)
             _schedule(check)
     if planning.plans_by_shape(op, call):
         check.is_timed = planning.is_new(op, signature)
         history.is_watched |= check.is_timed or (op.kind == "attention" and scope.settings.check_results)
-    wanted = check.compares or check.looks_for_non_finite or check.is_timed
-    return check if wanted and not health.is_capturing() and get_worker_info() is None else None
+    return check if check.compares or check.looks_for_non_finite or check.is_timed else None
+
+
+def _look_for_known_bugs(check: OpCheck) -> None:
+    if check.visit is not None and check.visit.shape.is_weightless and check.call["philox_seed"] is not None:
+        check.visit.shape.risky = True  # no projection stands between attention and the layout of the loss's gradient
+    for bug in known_bugs.matches(check.op, check.call):
+        check.history.is_watched = True
+        if check.visit is not None:
+            check.visit.shape.risky = True
+        with torch_private.unobserved():
+            if known_bugs.is_spared(bug, check.call):
+                continue
+        check.looks_for_non_finite = True
+        check.compares |= bug.silent == WRONG_VALUES
+        if bug.silent == WRONG_VALUES and attention.corrections(check.call):
+            check.known_fault = f"{WRONG_VALUES} in calls like this one: {bug.what}"
 
 
 def _schedule(check: OpCheck) -> None:
     history, visit = check.history, check.visit
-    if (bug := known_bugs.match(check.op, check.call)) is not None:
-        if not known_bugs.is_spared(bug, check.call):
-            check.compares, check.looks_for_non_finite = bug.silent == WRONG_VALUES, True
-        history.is_watched = True
-        if visit is not None:
-            visit.risky = True
-    elif visit is not None and visit.granted and not visit.risky:
-        history.spend(_INTERCEPTION_SECONDS)
+    turn = history.turn_outside_models() if visit is None else visit.turn
+    if turn is not None and turn.takes_next() and not check.compares:
+        check.compares, check.charge = True, turn.spend
+    elif turn is None and visit is not None and visit.granted and not visit.shape.risky:
+        history.spend(schedule.INTERCEPTION_SECONDS)
     if not history.signatures.get(check.entry, True):  # it has passed, perhaps in another layer
         history.layers.setdefault(check.layer, 0)
         return
-    is_free = history.layers.get(check.layer, True) or check.op.kind in history.caught or check.compares
-    check.compares = bool(is_free) or (history.has_time() if visit is None else visit.granted)
-    check.is_charged = check.compares and not is_free
-    if check.is_charged and visit is None:  # outside a model, each call is a pass of its own
-        history.begin_spending()
-    if visit is not None and (not check.compares or (visit.passes > 1 and check.entry not in history.signatures)):
-        visit.unfinished = True
+    if history.layers.get(check.layer, True) or check.op.kind in history.caught or check.compares:
+        check.compares = True
+    elif history.has_time() if visit is None else visit.granted:
+        check.compares, check.charge = True, history.spend
+        if visit is None:  # outside a model, each call is a pass of its own
+            history.begin_spending()
+    if visit is not None and (not check.compares or (visit.shape.passes > 1 and check.entry not in history.signatures)):
+        visit.shape.unfinished = True
 
 
 def _can_check(op: Op, call: Call) -> bool:

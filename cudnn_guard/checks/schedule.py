@@ -1,8 +1,9 @@
 """Which calls are compared with a reference, and which passes of a model are intercepted for that.
 
-1. A layer's first call is compared, in each phase and type, whatever that costs.
-2. Each further signature is compared once, while the budget allows. One that was left out waits for its next call.
+1. A layer's first call is compared, in each phase, type and layout, whatever that costs.
+2. Each further size is compared once, while the budget allows. One that was left out waits for its next call.
 3. After any fault of cuDNN's, everything is new again, and each layer is compared on its own.
+4. For the rest of the run, calls are compared again in turn, a few in each pass that the budget pays for.
 """
 
 from __future__ import annotations
@@ -10,34 +11,44 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from cudnn_guard import torch_private
+from cudnn_guard.checks import compiled
+from cudnn_guard.diagnosis.tables.statuses import NON_FINITE_VALUES
 from cudnn_guard.engine.fault import Fault
+from cudnn_guard.ops import layout
 from cudnn_guard.ops.call import Call
+from cudnn_guard.ops.operation import Op
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.module_index import is_due
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 SHARE = 0.01  # of the time, for signatures beyond a layer's first
+RECHECK_SHARE = 0.007  # of the time that those leave; the rest of the 1% is for the guard's other work
 ALLOWANCE = 0.1  # seconds that each model may spend ahead of that
 TRIES = 4  # at a signature whose values decide nothing, or whose backward pass does not come
+INTERCEPTION_SECONDS = 100e-6  # for each call
+MAX_ENTRIES = 2**14
 _FIRST_SPOT_CHECK = 8  # calls
-_MAX_ENTRIES = 2**14
+_PASSES_BETWEEN = 16  # two turns, unless they are slow
+_SLOW = 15.0  # seconds; no more than their share is saved up for one turn
+_LEAST_TURN = 0.01  # seconds of comparing
 
 
 @dataclass
-class Visit:
+class ShapeState:
     """What is known of a model's passes with one signature of its inputs."""
 
     passes: int = 0  # that were intercepted
-    granted: bool = False  # whether the latest one may spend time on comparisons
-    unfinished: bool = False  # it left a call undecided, or made other calls than the pass before
+    unfinished: bool = False  # the latest left a call undecided, or made other calls than the pass before
     risky: bool = False  # it makes a call that matches a known bug
     phases: set[str] = field(default_factory=set)  # in which it has made calls
     records_graph: bool = False
+    is_weightless: bool = False
 
     @property
     def is_open(self) -> bool:
@@ -45,20 +56,73 @@ class Visit:
         return self.unfinished or awaits_backward
 
 
+class Turn:
+    """Which calls of a model are next to be compared again, and when. All models queue for one share of the time."""
+
+    def __init__(self) -> None:
+        self._since = time.monotonic()
+        self._due_at, self._passes = self._since + _LEAST_TURN / SHARE, 0
+        self.calls = self._done = 0  # of the latest pass: how many it has made, and the place of the last one compared
+        self._first, self._left = 0, 0.0  # where the latest turn has begun, and the seconds that it has left
+
+    def begins(self) -> bool:
+        """Count a pass, and say whether it takes the next turn."""
+        self._passes += 1
+        now = time.monotonic()
+        if now < self._due_at + (_SLOW if self._passes < _PASSES_BETWEEN else 0):
+            return False
+        saved = (now - self._free_from()) * RECHECK_SHARE
+        self._left = max(saved, _LEAST_TURN + 2 * self.calls * INTERCEPTION_SECONDS)
+        self._done = self._done if self._done < self.calls else 0
+        self._first, self.calls, self._passes = self._done + 1, 0, 0
+        self.spend(10 * INTERCEPTION_SECONDS)
+        return True
+
+    def takes_next(self) -> bool:
+        """Count a call, and say whether it is compared."""
+        self.calls += 1
+        self.spend(INTERCEPTION_SECONDS)
+        if takes := self.calls > self._done and (self._left > 0 or self.calls == self._first):
+            self._done = self.calls
+        return takes
+
+    def spend(self, seconds: float) -> None:
+        global _queue_end
+        self._left -= seconds
+        self._due_at = _queue_end = self._free_from() + seconds / RECHECK_SHARE
+
+    def _free_from(self) -> float:
+        return max(_queue_end, self._since, time.monotonic() - _SLOW)
+
+
+@dataclass
+class Visit:
+    """One intercepted pass of a model."""
+
+    shape: ShapeState
+    granted: bool = False  # whether it may spend time on new signatures
+    turn: Turn | None = None  # if it compares calls again
+
+
 class History:
     """What has been compared in one model, or outside models in one guard."""
 
     def __init__(self) -> None:
         self.caught: set[str] = set()  # the kinds of operation that have been wrong; the budget does not bind them
+        self.wrong: dict[int, str] = {}  # the signatures that have been, with their messages
+        self.passed: dict[int, object] = {}  # those that have ever been right, with the first such visit
         self.is_watched = False  # whether each new input is intercepted, budget or not
+        self.latest: Visit | None = None  # of the latest pass, if that was intercepted
         self.calls = 0
+        self.turns: dict[Hashable, Turn] = {}  # by the modes of a pass
         self._allowance, self._since = ALLOWANCE, time.monotonic()
         self._cost = 0.0  # of the latest pass that was granted time
+        self._outside, self._is_outside_due = Turn(), False
         self.start_over()
 
     def start_over(self) -> None:
         self.era = _era()
-        self.visits: dict[Hashable, Visit] = {}
+        self.shapes: dict[Hashable, ShapeState] = {}
         self.modes: set[Hashable] = set()
         self.layers: dict[int, int] = {}  # by hash: the tries that are left
         self.signatures: dict[int, int] = {}
@@ -71,25 +135,41 @@ class History:
         self._cost = 0.0
 
     def spend(self, seconds: float) -> None:
-        global _paid_at
+        global _paid_at, _queue_end
         own = min(seconds, self._allowance)
         self._allowance, self._cost = self._allowance - own, self._cost + seconds
         if seconds > own:
             _paid_at = max(_paid_at, self._since) + (seconds - own) / SHARE
+            _queue_end = max(_queue_end, _paid_at)
+
+    def turn_outside_models(self) -> Turn | None:
+        """Such calls have no passes, so as many calls count as one as there are signatures."""
+        if not self._is_outside_due or self._outside.calls >= max(len(self.layers), len(self.signatures)):
+            self._is_outside_due = self._outside.begins()
+        return self._outside if self._is_outside_due else None
+
+    def note_fault(self, kind: str, signature: int, message: str) -> None:
+        self.caught.add(kind)
+        self.is_watched = True
+        if message != NON_FINITE_VALUES:  # which depend on the values, and are always seen
+            put_bounded(self.wrong, signature, message, MAX_ENTRIES)
 
 
-IDLE = Visit()  # of a pass that is intercepted for another reason, and has nothing to compare
+IDLE = Visit(ShapeState())  # of a pass that is intercepted for another reason, and has nothing to compare
 
 _histories: WeakIdDict[History] = WeakIdDict()
 _visits: WeakIdDict[Visit] = WeakIdDict()  # by model call
-_paid_at = 0.0  # when the time spent so far is no more than its share
+_paid_at = 0.0  # when the time spent on new signatures is no more than its share
+_queue_end = 0.0  # the same for comparing again
 _restarts = 0
 
 
 def start_over() -> None:
-    """As after a fault."""
+    """As on another installation."""
     global _restarts
     _restarts += 1
+    for history in map(history_of, _histories.owners()):
+        history.passed, history.wrong = {}, {}
 
 
 def history_of(owner: object) -> History:
@@ -102,23 +182,27 @@ def history_of(owner: object) -> History:
 def begin(call: ModelCall, compares: bool) -> bool:
     """Whether this pass of a model is to be intercepted. Now and then a known one is, since its calls may change."""
     history, inputs = history_of(call.module), call.inputs()
-    modes = (call.modes, _flags(), _first_weight(call), *[(tensor.dtype, tensor.device) for tensor in inputs])
-    key = (modes, call.signature, *[_is_contiguous(tensor) for tensor in inputs])
-    visit = history.visits.get(key)
+    modes = (call.modes, _flags(), _first_weight(call), *map(_form, inputs))
+    key = (modes, call.signature)
+    shape, history.latest = history.shapes.get(key), None
     history.calls += 1
-    is_new = visit is None or visit.is_open
-    risky = visit is not None and visit.risky
-    if not (is_new or risky or (history.calls >= _FIRST_SPOT_CHECK and is_due(history.calls))):
-        return False
-    granted = compares and (modes not in history.modes or history.has_time())
-    if not (granted or risky or history.is_watched):
+    turn = history.turns.get(call.modes) or history.turns.setdefault(call.modes, Turn())
+    has_turn, risky = compares and turn.begins(), shape is not None and shape.risky
+    is_new = shape is None or shape.is_open or (history.calls >= _FIRST_SPOT_CHECK and is_due(history.calls))
+    granted = compares and (is_new or risky or has_turn) and (modes not in history.modes or history.has_time())
+    if not (granted or risky or has_turn or (is_new and history.is_watched)) or compiled.is_scripted(call):
         return False
     history.modes.add(modes)
     if granted:
         history.begin_spending()
-    visit = visit or put_bounded(history.visits, key, Visit(records_graph=call.records_graph), _MAX_ENTRIES)
-    visit.passes, visit.granted, visit.unfinished = visit.passes + 1, granted, False
-    _visits.put(call, visit)
+    if shape is None:
+        shape = ShapeState(records_graph=call.records_graph, is_weightless=not call.index.weighted)
+        put_bounded(history.shapes, key, shape, MAX_ENTRIES)
+    shape.passes, shape.unfinished = shape.passes + 1, False
+    history.latest = Visit(shape, granted, turn if has_turn else None)
+    _visits.put(call, history.latest)
+    if call.index.compiled and not call.guards_ops:
+        call.run = partial(compiled.run_intercepted, call.run)
     return True
 
 
@@ -126,9 +210,14 @@ def visit_of(call: ModelCall | None) -> Visit | None:
     return None if call is None else _visits.get(call) or unscheduled(call.module)
 
 
+def visit_in_backward(model: object, is_compiled: bool) -> Visit | None:
+    """For a node that no forward operation has marked. That of compiled code stands for the model's latest pass."""
+    return (is_compiled and model is not None and history_of(model).latest) or unscheduled(model)
+
+
 def unscheduled(model: object) -> Visit | None:
     """For a pass that `begin` has passed over. None leaves the decision to each call, as after a fault."""
-    return IDLE if model is not None and history_of(model).visits else None
+    return IDLE if model is not None and history_of(model).shapes else None
 
 
 def signature(call: Call) -> int:
@@ -136,8 +225,14 @@ def signature(call: Call) -> int:
     return hash((call.names, _flags(), _describe(call.args), _describe(list(call.kwargs.values()))))
 
 
+def form(op: Op, call: Call) -> Hashable:
+    """What is left of a signature without the sizes of the data. A program has only so many."""
+    options = _describe([call[name] for name in ("stride", "padding", "dilation", "groups", "is_causal", "training")])
+    return options, _flags(), getattr(op.weight(call), "shape", None), *map(_form, call.tensors())
+
+
 def count_try(table: dict[int, int], key: int, decided: bool) -> None:
-    put_bounded(table, key, 0 if decided else max(0, table.get(key, TRIES) - 1), _MAX_ENTRIES)
+    put_bounded(table, key, 0 if decided else max(0, table.get(key, TRIES) - 1), MAX_ENTRIES)
 
 
 def _era() -> int:
@@ -161,8 +256,12 @@ def _first_weight(call: ModelCall) -> Hashable:
     """It shows that the model has been moved or converted."""
     module = call.index.weighted[0]() if call.index.weighted else None
     weight = None if module is None else next(iter(torch_private.own_parameters(module).values()), None)
-    return None if weight is None or call.index.lazy else (weight.dtype, weight.device, _is_contiguous(weight))
+    return None if weight is None or call.index.lazy else _form(weight)
 
 
-def _is_contiguous(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and tensor.is_contiguous()
+def _form(tensor: Tensor) -> Hashable:
+    """Its type, its device, and the order of its dimensions in memory."""
+    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_contiguous():
+        return tensor.dtype, tensor.device
+    strides = tensor.stride()
+    return tensor.dtype, tensor.device, 0 in strides, 1 in strides, layout.is_dense(tensor), *layout.order(tensor)

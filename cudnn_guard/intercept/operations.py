@@ -18,7 +18,7 @@ from cudnn_guard.intercept import frames
 from cudnn_guard.levels import backward_op_guard
 from cudnn_guard.levels.operation import OpTarget
 from cudnn_guard.memory import watch
-from cudnn_guard.ops import registry
+from cudnn_guard.ops import operation, registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.state.effects import known
@@ -30,24 +30,31 @@ def add_kernels() -> None:
     for name, op in registry.OPS.items():
         if (aten_op := torch_private.aten(name)) is not None:
             kernel = _backward_kernel if op.phase == "backward" else _forward_kernel
-            guarded = functools.partial(kernel, op, registry.argument_names(name, aten_op))
+            guarded = functools.partial(kernel, op, name, registry.argument_names(name, aten_op))
             is_convolution = op.kind == "convolution"
             torch_private.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
 
 
 @frames.hidden
 def _forward_kernel(
-    op: Op, names: tuple[str, ...], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: Op,
+    name: str,
+    names: tuple[str, ...],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     current = scope.current()
     if current is None or getattr(args[0], "is_meta", False) or torch_private.is_tracing():
         return function(*args, **kwargs)
+    if op.only_when_huge and args[0].numel() <= operation.MAX_INDEX:
+        return function(*args, **kwargs)
     model_call = thread_state.call
     if current.is_settled if model_call is None else _is_settled(model_call, current):
-        return _run_plainly(op, names, function, args, kwargs, current)
+        return _run_plainly(op, Call(function, args, kwargs, names, name), current)
     if model_call is not None and op.uses_cudnn and not (model_call.warmed_up or model_call.calls_ops_itself):
         model_call.calls_ops_itself = _is_called_by_the_program()
-    target = OpTarget(op, Call(function, args, kwargs, names), current, current.latest_model())
+    target = OpTarget(op, Call(function, args, kwargs, names, name), current, current.latest_model())
     visit = schedule.visit_of(model_call)
     result = target.run(visit)
     planned = id(target.owner) in cache.owners
@@ -63,39 +70,37 @@ def _forward_kernel(
 
 
 def _backward_kernel(
-    op: Op, names: tuple[str, ...], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    op: Op,
+    name: str,
+    names: tuple[str, ...],
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
     guard = backward_op_guard.of_running_node()
     current = guard.saved.scope() if guard else scope.current()
     if current is None or torch_private.is_tracing():
         return function(*args, **kwargs)
     if guard is None and current.is_settled:
-        return _run_plainly(op, names, function, args, kwargs, current)
+        return _run_plainly(op, Call(function, args, kwargs, names, name), current)
     model = guard.saved.model() if guard and guard.saved.model else current.latest_model()
-    target = OpTarget(op, Call(function, args, kwargs, names), current, model, guard.weight if guard else None)
-    return target.run(guard.visit if guard else schedule.unscheduled(model))
+    target = OpTarget(op, Call(function, args, kwargs, names, name), current, model, guard.weight if guard else None)
+    return target.run(guard.visit if guard else schedule.visit_in_backward(model, torch_private.in_compiled_backward()))
 
 
 def _is_settled(call: ModelCall, current: Scope) -> bool:
     return call.watches_ops and not (call.guards_ops or call.has_op_plans or current.guards_all_ops)
 
 
-def _run_plainly(
-    op: Op,
-    names: tuple[str, ...],
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    current: Scope,
-) -> Any:
+def _run_plainly(op: Op, call: Call, current: Scope) -> Any:
     """For a model that has warmed up: nothing is prepared until the operation fails."""
-    if cache.owners or current.imposed or (op.phase == "forward" and torch_private.saved_tensor_hooks()):
-        model = current.latest_model()
-        return OpTarget(op, Call(function, args, kwargs, names), current, model).run(schedule.IDLE)
+    is_hooked = op.phase == "forward" and torch_private.saved_tensor_hooks()
+    if cache.owners or current.imposed or is_hooked or op.only_when_huge:
+        return OpTarget(op, call, current, current.latest_model()).run(schedule.IDLE)
     try:
-        return function(*args, **kwargs)
+        return call()
     except Exception as error:
-        target = OpTarget(op, Call(function, args, kwargs, names), current, current.latest_model())
+        target = OpTarget(op, call, current, current.latest_model())
         if (fault := target.examine(error)) is None:
             raise
     return retry.recover(fault, target)

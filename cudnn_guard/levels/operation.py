@@ -13,17 +13,18 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from cudnn_guard import torch_private
+from cudnn_guard.checks import comparison, known_bugs
 from cudnn_guard.checks import operation as checks
 from cudnn_guard.checks.schedule import Visit
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, plan, retry
-from cudnn_guard.engine.best_effort import best_effort
+from cudnn_guard.engine.best_effort import best_effort, unseen
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Plan, Rank
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels import warmup
-from cudnn_guard.ops import flags
+from cudnn_guard.ops import flags, record
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.ops.saves import HeldSaves
@@ -72,6 +73,8 @@ class OpTarget(Target):
             self._check = best_effort(
                 "planning a check", checks.due, self.op, self.call, self.scope, owner, layer, visit
             )
+        if plans and (fault := self.scope.retrying) is not None and fault.operation.call is None:
+            self._stand_for(fault)
         try:
             result = self._run_with(plans)
         except NotApplicable:  # the plan does not suit this call
@@ -85,6 +88,9 @@ class OpTarget(Target):
         inputs = sorted(call.tensors(), key=lambda tensor: tensor is not call[op.input])
         if (fault := escalation.examine(error, self.scope, inputs, op.kind)) is not None:
             fault.operation = op.describe(call, replace(fault.operation, kind=op.kind, phase=op.phase))
+            fault.operation = replace(fault.operation, call=self._record())
+            if fault.message == comparison.WRONG_EVERYWHERE:
+                fault.abandon("the result is wrong without cuDNN too")
             fault.training = op.phase == "backward" or torch.is_grad_enabled()
             fault.caveats_without_cudnn = op.caveats_without_cudnn(call)
             weight = self.owner if isinstance(self.owner, Tensor) else None
@@ -119,6 +125,14 @@ class OpTarget(Target):
         if thread_state.call is not None:
             thread_state.call.has_op_plans = True
 
+    def _record(self) -> str | None:
+        return unseen("describing a call", record.describe, self.op, self.call)
+
+    def _stand_for(self, fault: Fault) -> None:
+        """An RNN's second derivative fails in no operation. The first RNN of the second run stands for it."""
+        if self.op.kind == "rnn" and self.scope.imposed and "rnn" in fault.message.lower():
+            fault.operation = replace(fault.operation, call=self._record())
+
     def _run_with(self, plans: Sequence[Plan[Any]]) -> Any:
         try:
             if not plans:
@@ -131,6 +145,8 @@ class OpTarget(Target):
         return retry.recover(fault, self)
 
     def _attempt(self, call: plan.Call, plans: Sequence[Plan[Any]]) -> Any:
+        if not self.op.uses_cudnn and all(each.remedy != "split_batch" for each in plans):
+            known_bugs.refuse_if_too_large(self.op, self.call)
         if self._check is not None and _uses_cudnn(plans):
             call = partial(self._check.run, call)
         return self._saves.attempt(call) if self._saves else call()

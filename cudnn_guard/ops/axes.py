@@ -46,12 +46,13 @@ class Dim(Axis):
     name: str
     dims: Mapping[str, int]  # where the arguments and results have it, by name; a list of sizes counts too
     results: tuple[str, ...]  # a gradient has its argument's name; any further results are alike in all chunks
+    limit: int = MAX_GRID  # the longest that all kernels take
 
     def most(self, call: Call, min_batch: int) -> int:
         return max(1, self._length(call) // (min_batch if self.name == "the batch" else 1))
 
     def needed(self, call: Call) -> int:
-        return -(-self._length(call) // MAX_GRID)
+        return -(-self._length(call) // self.limit)
 
     def in_chunks(self, call: Call, count: int, run: Run) -> Any:
         length, sizes = self._length(call), self._sizes(call)

@@ -17,6 +17,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...]  # of the leading positional parameters
+    name: str = ""  # of the ATen overload, where the dispatcher has made the call
 
     def __call__(self) -> Any:
         return self.function(*self.args, **self.kwargs)

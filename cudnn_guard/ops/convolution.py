@@ -22,6 +22,8 @@ _SPACE = {-3: "the depth", -2: "the height", -1: "the width"}
 
 
 class Convolution(Op):
+    """A convolution in one to three dimensions, plain or transposed."""
+
     has_workspace = True
 
     def heeds_flag(self) -> bool:

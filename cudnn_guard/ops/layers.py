@@ -23,6 +23,8 @@ _CHANNELS = Dim(
 
 
 class Norm(Op):
+    """Batch norm or instance norm."""
+
     def heeds_flag(self) -> bool:
         return self.phase == "forward"
 
@@ -66,6 +68,8 @@ def _updates(call: Call) -> bool:
 
 
 class CudnnNormBackward(Op):
+    """cuDNN's own kernel for batch norm's gradients."""
+
     def substitute(self, call: Call) -> Any:
         saved = (call[name] for name in ("weight", "running_mean", "running_var", "save_mean", "save_var"))
         backward = torch.ops.aten.native_batch_norm_backward  # `save_var` is the inverse deviation, as it expects
@@ -74,6 +78,8 @@ class CudnnNormBackward(Op):
 
 
 class GridSample(Op):
+    """`grid_sample`, whose output may be far larger than its input."""
+
     def axes(self, call: Call) -> Sequence[Axis]:
         results, images = (self.input, "grid"), (self.input, "grad_output")
         batch = Dim("the batch", dict.fromkeys((*images, "grid"), 0), results)
@@ -89,11 +95,14 @@ class GridSample(Op):
         return int(math.prod((*call[self.input].shape[:2], *call["grid"].shape[1:-1])))
 
 
-class CudnnGridSampleBackward(GridSample):
+class CudnnGridSample(GridSample):
+    """cuDNN's own kernels, which serve only bilinear sampling with zero padding and aligned corners."""
+
     def substitute(self, call: Call) -> Any:
-        # cuDNN is only used for bilinear sampling with zero padding and aligned corners.
-        backward = torch.ops.aten.grid_sampler_2d_backward
-        return backward(call["grad_output"], call["self"], call["grid"], 0, 0, True, [True, True])
+        arguments = (call["self"], call["grid"], 0, 0, True)
+        if self.phase == "forward":
+            return torch.grid_sampler_2d(*arguments)
+        return torch.ops.aten.grid_sampler_2d_backward(call["grad_output"], *arguments, [True, True])
 
 
 class FlattenWeights(Op):

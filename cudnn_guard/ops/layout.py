@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+from operator import mul
+
 import torch
 from torch import Tensor
 
@@ -32,7 +35,9 @@ def order(tensor: Tensor) -> list[int]:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    return tensor.permute(order(tensor)).is_contiguous()
+    dims = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1)
+    spans = accumulate((size for _, size in dims), mul, initial=1)
+    return not tensor.numel() or all(stride == span for (stride, _), span in zip(dims, spans, strict=False))
 
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:

@@ -28,6 +28,7 @@ class Op:
     uses_cudnn: bool = True  # or stands for it on the CPU; the others are guarded for their size limits
 
     has_workspace = False  # whether a part of one row needs less memory than the row
+    only_when_huge = False  # whether a call within 32 bits is passed straight on
 
     def weight(self, call: Call) -> Any:
         return call["weight"]
@@ -99,6 +100,9 @@ class Op:
     def without_cudnn(self, call: Call) -> Any:
         with flags.attention_off if self.kind == "attention" else flags.layers_off:
             return self.substitute(call)
+
+    def describe_substitute(self, call: Call) -> str:
+        return "without cuDNN"
 
     def substitute(self, call: Call) -> Any:
         """With the flag off, most operations choose another backend by themselves."""

@@ -1,4 +1,4 @@
-"""Pads, pools and upsamplings. cuDNN has no part in them, but many of their kernels index with 32 bits."""
+"""Pads, pools, upsamplings, row norms and scans. They do without cuDNN, but many index with 32 bits."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from cudnn_guard import torch_private
 from cudnn_guard.ops.axes import Axis, Dim
 from cudnn_guard.ops.call import Call
-from cudnn_guard.ops.operation import Op
+from cudnn_guard.ops.operation import MAX_INDEX, Op
 
 _ARGUMENTS = ("self", "grad_output", "indices", "input_size")
 
@@ -38,7 +38,22 @@ class PerPlane(Op):
         return max(int(planes * math.prod(other_side)), *(int(tensor.numel()) for tensor in call.tensors()))
 
 
+class PerRow(Op):
+    """An operation that works along `dim`, or over `normalized_shape`. Autograd follows its chunks in backward."""
+
+    only_when_huge = True
+
+    def axes(self, call: Call) -> Sequence[Axis]:
+        ndim, shape = call[self.input].dim(), call["normalized_shape"]
+        dims = range(ndim - len(shape)) if shape else (dim for dim in range(ndim) if dim != call["dim"] % ndim)
+        return [Dim(f"dimension {dim}", {self.input: dim}, (self.input,) * 3, MAX_INDEX) for dim in dims]
+
+
 def _ops() -> Iterator[tuple[str, Op]]:
+    for name in ("native_layer_norm", "rms_norm"):
+        yield name, PerRow("layer_norm", "forward", uses_cudnn=False)
+    for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"):
+        yield name, PerRow("scan", "forward", "self", uses_cudnn=False)
     for kind, patterns in torch_private.PER_PLANE.items():
         for name, rank in ((pattern.format(rank), rank) for pattern in patterns for rank in (1, 2, 3)):
             if torch_private.aten(f"{name}_backward") is not None:  # the others are made of these

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from cudnn_guard import torch_private
-from cudnn_guard.ops import attention, planes, rnn
-from cudnn_guard.ops.attention import Attention, CudnnAttention, CudnnAttentionBackward
+from cudnn_guard.ops import planes, rnn
+from cudnn_guard.ops.attention import Attention, CudnnAttention
 from cudnn_guard.ops.convolution import Convolution
-from cudnn_guard.ops.layers import CudnnGridSampleBackward, CudnnNormBackward, FlattenWeights, GridSample, Norm
+from cudnn_guard.ops.layers import CudnnGridSample, CudnnNormBackward, FlattenWeights, GridSample, Norm
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.torch_private import CPU_ATTENTION, CTC, CUDNN_ATTENTION, CUDNN_RNN, AtenOp
 
@@ -25,25 +25,25 @@ OPS: dict[str, Op] = {
     "batch_norm": Norm("batch_norm", "forward"),
     "instance_norm": Norm("instance_norm", "forward"),
     "grid_sampler": GridSample("grid_sample", "forward"),
+    "cudnn_grid_sampler": CudnnGridSample("grid_sample", "forward", "self"),  # what compiled models call
     **{f"ctc_loss.{lengths}": Op("ctc", "forward", input="log_probs") for lengths in ("IntList", "Tensor")},
     torch_private.FLATTEN_RNN_WEIGHTS: FlattenWeights("rnn", "set-up", input="weight_arr"),
     **{f"{name}.{overload}": RNN for name in _RNNS for overload in ("input", "data")},
-    CUDNN_ATTENTION: CudnnAttention("attention", "forward", "query"),
+    **dict.fromkeys((CUDNN_ATTENTION, torch_private.CUDNN_VARLEN), CudnnAttention("attention", "forward", "query")),
     CPU_ATTENTION: Attention("attention", "forward", "query"),
     "convolution_backward": Convolution("convolution", "backward", gradient="grad_output"),
     "cudnn_batch_norm_backward": CudnnNormBackward("batch_norm", "backward", gradient="grad_output"),
     "native_batch_norm_backward": Norm("batch_norm", "backward", gradient="grad_out"),
-    "cudnn_grid_sampler_backward": CudnnGridSampleBackward("grid_sample", "backward", "self", gradient="grad_output"),
+    "cudnn_grid_sampler_backward": CudnnGridSample("grid_sample", "backward", "self", gradient="grad_output"),
     **{f"grid_sampler_{dims}d_backward": GridSample("grid_sample", "backward") for dims in (2, 3)},
     f"{CUDNN_RNN}_backward": rnn.CudnnRnnBackward("rnn", "backward", gradient="grad_output"),
-    f"{CUDNN_ATTENTION}_backward": CudnnAttentionBackward("attention", "backward", "query", gradient="grad_out"),
+    **dict.fromkeys(
+        (f"{CUDNN_ATTENTION}_backward", torch_private.CUDNN_VARLEN_BACKWARD),
+        CudnnAttention("attention", "backward", "query", gradient="grad_out"),
+    ),
     f"{CPU_ATTENTION}_backward": Attention("attention", "backward", "query", gradient="grad_out"),
     "mkldnn_rnn_layer_backward": Op("rnn", "backward"),
     f"{CTC}_backward": Op("ctc", "backward", input="log_probs"),
-    torch_private.CUDNN_VARLEN: attention.CudnnVarlen("attention", "forward", "query"),
-    torch_private.CUDNN_VARLEN_BACKWARD: attention.CudnnVarlenBackward(
-        "attention", "backward", "query", gradient="grad_out"
-    ),
     **{
         f"{name}{suffix}": Attention("attention", phase, "query", uses_cudnn=False)
         for name in torch_private.OTHER_ATTENTION

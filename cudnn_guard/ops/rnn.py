@@ -22,10 +22,12 @@ from cudnn_guard.state.trees import map_tensors
 _OPTIONS = ("hx", "weight", "has_biases", "num_layers", "dropout", "train", "bidirectional")
 PADDED = ("input", *_OPTIONS, "batch_first")
 PACKED = ("input", "batch_sizes", *_OPTIONS)
-_MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # as cuDNN numbers them
+MODES = ("rnn_relu", "rnn_tanh", "lstm", "gru")  # as cuDNN numbers them
 
 
 class Rnn(Op):
+    """All layers and directions of an RNN, whose size is its number of time steps."""
+
     def heeds_flag(self) -> bool:
         return self.phase == "forward"
 
@@ -104,19 +106,21 @@ TIME = Time()
 
 
 class CudnnRnnBackward(Rnn):
+    """cuDNN's own kernel for an RNN's gradients."""
+
     def substitute(self, call: Call) -> Any:
         """cuDNN's saved state is of no use to torch's own kernels, so the forward is computed again."""
         if _drops(call):
             raise NotApplicable("only cuDNN knows the dropout masks of this RNN")
         dtype = call["input"].dtype
         with torch_private.autograd_inside_kernel(), torch.autocast(call["input"].device.type, enabled=False):
-            given = (call["input"], call["hx"], call["cx"], *_in_their_shapes(call))
+            given = (call["input"], call["hx"], call["cx"], *in_their_shapes(call))
             sequence, *rest = (_leaf(tensor, _working_type(dtype)) for tensor in given)
             hx, cx, *weights = rest
-            state = (hx, cx) if _MODES[call["mode"]] == "lstm" else hx
+            state = (hx, cx) if MODES[call["mode"]] == "lstm" else hx
             has_biases = call["weight_stride0"] >= 4
             options = (state, weights, has_biases, call["num_layers"], 0.0, False, call["bidirectional"])
-            function = getattr(torch_private.RNN_NAMESPACE, _MODES[call["mode"]])
+            function = getattr(torch_private.RNN_NAMESPACE, MODES[call["mode"]])
             if call["batch_sizes"]:
                 outputs = function(sequence, torch.tensor(call["batch_sizes"], device="cpu"), *options)
             else:
@@ -131,7 +135,7 @@ class CudnnRnnBackward(Rnn):
         return (*grads[:3], list(map(Tensor.reshape_as, cast(list[Tensor], grads[3:]), call["weight"])))
 
 
-def _in_their_shapes(call: Call) -> list[Tensor]:
+def in_their_shapes(call: Call) -> list[Tensor]:
     """Under autocast, cuDNN's backward gets each weight as one column."""
     each, state = call["weight_stride0"], call["hx"] if call["cx"] is None else call["cx"]
     rows = state.shape[-1] * (1, 1, 4, 3)[call["mode"]]

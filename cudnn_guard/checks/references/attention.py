@@ -12,11 +12,10 @@ from torch import Tensor
 
 from cudnn_guard.checks.references.reference import Outputs, Pair, Reference, Rounding, tiles
 from cudnn_guard.ops.call import Call
+from cudnn_guard.state.errors import NotApplicable
 
 _MAX_SCORES = 2**29  # beyond this, only some heads are compared, the first and the last among them
-_MAX_SEQUENCES = (
-    8  # about so many are compared of those that are packed into one call, the first and the last among them
-)
+_MAX_SEQUENCES = 8  # about so many packed ones are compared, the first and the last among them
 _MASKED = -2e4  # a row with no higher score is padding, on which the backends differ
 
 Heads = tuple[slice, ...]  # samples, and heads of the key
@@ -25,11 +24,14 @@ Heads = tuple[slice, ...]  # samples, and heads of the key
 class _Attention(Reference):
     """Tensors are viewed by sample, head of the key, head of the query within that, row and column."""
 
+    def can_compare(self) -> bool:
+        return not self.call["dropout_p"] and self.call["seqused_k"] is None
+
     def pairs(self, outputs: Outputs, rounded: Rounding) -> Iterator[Pair]:
         call = self.call
         if call["cum_seq_q"] is None or call["query"].dim() != 3:
             yield from self._pairs(outputs, rounded)
-        elif call["seqused_k"] is None:
+        else:
             for rows, columns in self._sequences():
                 spans = {"query": rows, "key": columns, "value": columns, "grad_out": rows, "out": rows}
                 alone = {name: _unpacked(call[name], span) for name, span in spans.items() if call[name] is not None}
@@ -47,8 +49,8 @@ class _Attention(Reference):
 
     def _heads(self) -> list[Heads]:
         query, key = self.call["query"], self.call["key"]
-        if self.call["dropout_p"] or query.dim() != 4 or key.shape[:2] != self.call["value"].shape[:2]:
-            return []
+        if query.dim() != 4 or key.shape[:2] != self.call["value"].shape[:2]:
+            raise NotApplicable("the formula takes as many heads of the value as of the key")
         scores = query.shape[:3].numel() * key.shape[2]
         unit = max(scores, query.numel(), key.numel()) // key.shape[:2].numel()
         found = list(tiles(key.shape[:2], 2 * unit, self.tile))
@@ -83,6 +85,8 @@ def _unpacked(tensor: Any, span: slice) -> Tensor:
 
 
 class Forward(_Attention):
+    """The output."""
+
     def outputs(self, call: Call, result: Any) -> Outputs:
         return [result[0]]
 
@@ -94,6 +98,8 @@ class Forward(_Attention):
 
 
 class Backward(_Attention):
+    """The gradients of the query, the key and the value."""
+
     def outputs(self, call: Call, result: Any) -> Outputs:
         return list(result[:3])
 

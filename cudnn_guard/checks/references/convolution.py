@@ -26,6 +26,8 @@ Sums = Iterator[tuple[Tensor, Tensor]]  # over the channels of a result, and wha
 
 
 class Forward(Reference):
+    """The output, summed over its channels."""
+
     def least_tile(self, outputs: Outputs) -> int:
         return _windows_of_a_channel(self.call, outputs[0])
 
@@ -40,6 +42,8 @@ class Forward(Reference):
 
 
 class Backward(Reference):
+    """The gradients of the input and the weight, each summed over its channels."""
+
     def least_tile(self, outputs: Outputs) -> int:
         return _windows_of_a_channel(self.call, self.call["grad_output"])
 

@@ -14,6 +14,8 @@ _OPTIONS = (0, 0, True)
 
 
 class Forward(Reference):
+    """The output, a few samples at a time."""
+
     @staticmethod
     def may_use_cudnn(call: Call) -> bool:
         options = (call["interpolation_mode"], call["padding_mode"], call["align_corners"])
@@ -35,9 +37,12 @@ class Forward(Reference):
 
 
 class Backward(Forward):
+    """The gradients of the image and the grid."""
+
+    def can_compare(self) -> bool:
+        return not torch.are_deterministic_algorithms_enabled()  # which torch's kernel is not
+
     def pairs(self, outputs: Outputs, rounded: Rounding) -> Iterator[Pair]:
-        if torch.are_deterministic_algorithms_enabled():  # which torch's kernel is not
-            return
         image_grad, grid_grad = outputs
         for rows, image, grid in self._parts(rounded):
             grad = rounded(self.call["grad_output"][rows].float())

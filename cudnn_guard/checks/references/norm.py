@@ -54,6 +54,8 @@ class Forward(Reference):
 
 
 class Backward(Reference):
+    """Batch norm's gradients, from the statistics that its forward has saved."""
+
     @staticmethod
     def may_use_cudnn(call: Call) -> bool:
         return not call["input"].is_cuda or "reserveSpace" in call.names

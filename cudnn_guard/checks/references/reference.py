@@ -39,8 +39,12 @@ class Reference:
         return [output if asked else None for output, asked in zip(found, wanted, strict=False)]
 
     def pairs(self, outputs: Outputs, rounded: Rounding) -> Iterator[Pair]:
-        """None for a call that cannot be compared, such as one with dropout."""
+        """Raises `NotApplicable` for a call that only a run without cuDNN can be compared with."""
         raise NotImplementedError
+
+    def can_compare(self) -> bool:
+        """False for a call whose result no reference can know, such as one with dropout."""
+        return True
 
     def least_tile(self, outputs: Outputs) -> int:
         """The elements of a temporary tensor that cannot be cut further."""

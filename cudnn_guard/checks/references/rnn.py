@@ -19,13 +19,13 @@ _STATES = ("hx", "cx", "grad_hy", "grad_cy")
 
 
 class Forward(Reference):
+    """The output and the final states."""
+
     def least_tile(self, outputs: Outputs) -> int:
         return sum(map(Tensor.numel, self.call["weight"])) + (min(self._size(), 4 * TILE) if self._is_packed() else 0)
 
     def pairs(self, outputs: Outputs, rounded: Rounding) -> Iterator[Pair]:
         call, batch_dim = self.call, 0 if self.call["batch_first"] else 1
-        if not self._can_compare():
-            return
         rows = self._rows(batch_dim)
 
         def cut(value: Any, dim: int | None) -> Any:
@@ -42,7 +42,7 @@ class Forward(Reference):
             elif output is not None and wanted is not None and rows is not None and number < 3:  # the rest are sums
                 yield number, output.index_select(1 if number else batch_dim, rows), wanted
 
-    def _can_compare(self) -> bool:
+    def can_compare(self) -> bool:
         call, thread = self.call, threading.get_ident()
         if self.op.caveats(call) or (call["train"] and call["dropout"] and call["num_layers"] > 1):
             return False
@@ -74,6 +74,8 @@ class Forward(Reference):
 
 
 class Backward(Forward):
+    """The gradients of the input, the states and the weights."""
+
     can_run_twice = False  # cuDNN overwrites what the forward pass has saved
 
     @staticmethod

@@ -17,7 +17,7 @@ _WITHOUT_CUDNN = {
 }
 _NOT_VARLEN = (
     "call `scaled_dot_product_attention` after `torch.backends.cuda.enable_cudnn_sdp(False)` in place of "
-    "`varlen_attn`, which picks cuDNN whatever the flags say"
+    "`varlen_attn`, which before torch 2.15 picks cuDNN whatever the flags say"
 )
 
 
@@ -26,7 +26,8 @@ def without_cudnn(case: Case) -> str:
     if case.facts.form == "run" and case.facts.cured_by == "disable_cudnn":
         return "go on with `cudnn-guard run`, which keeps what fails off cuDNN"
     if case.framework == "pytorch" and case.kind == "attention":
-        if case.has("varlen_attn", "attention/varlen") or case.is_packed_attention:
+        is_varlen = case.has("varlen_attn", "attention/varlen") or case.is_packed_attention
+        if is_varlen and (case.torch or ()) < (2, 15):  # pytorch/pytorch#193631
             return _NOT_VARLEN
         return "call `torch.backends.cuda.enable_cudnn_sdp(False)` (`cudnn.enabled = False` does not affect attention)"
     if case.facts.form and case.facts.cured_by == "disable_cudnn":

@@ -27,6 +27,11 @@ class Trigger(enum.Enum):
     TORCH_BEFORE_2_14_1 = enum.auto()
     HALF_TILE = enum.auto()  # the backward pass of attention, with 64 keys past a multiple of 128
     ZERO_INFINITY = enum.auto()
+    BACKWARD = enum.auto()
+    MASK_TYPE = enum.auto()  # attention's mask has another type than its query
+    GRADIENT_LAYOUT = enum.auto()  # attention's incoming gradient has other strides than in an earlier call
+    OVER_2_31 = enum.auto()  # elements in a tensor; such a call is cut into chunks, and not compared
+    OVER_2_32 = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class Bug:
     spared: tuple[Version, ...] = ()
     warn_ahead: bool = False  # torch does not avoid it, or not in every release, and it can pass unnoticed
     silent: str | None = None  # if it raises nothing: the message of the check that every matching call gets
+    trial: str | None = None  # and then the name under which `doctor` tries it
 
 
 BUGS = (
@@ -66,20 +72,60 @@ BUGS = (
         "and then needs far more time and memory",
         "If you use 3D convolutions in float16 or bfloat16, move to torch 2.9.1 or later with cuDNN 9.15 or later.",
         "pytorch/pytorch#163539, #166643", needs=(Trigger.HALF_PRECISION, Trigger.INPUT_3D), warn_ahead=True,
-        silent=WRONG_VALUES,
+        silent=WRONG_VALUES, trial="large 3-D convolution",
     ),
-    # These two were seen with cuDNN 9.19. Where they begin and end is not known.
     Bug(
-        "cuDNN", (9,), (10,), "attention",
+        "cuDNN", (9,), (9, 26), "attention",
         "attention over 64, 192, 320, ... keys gives NaN gradients if a row is masked out or its scores are all low",
-        "Padding the keys to a multiple of 128 avoids the bug too.",
-        "tests/gpu/test_wrong_values.py", needs=(Trigger.HALF_TILE,), silent=NON_FINITE_VALUES,
+        "Padding the keys to a multiple of 128 avoids the bug too, and cuDNN 9.26 mends it.",
+        "pytorch/pytorch#196678, #196861", needs=(Trigger.HALF_TILE,), silent=NON_FINITE_VALUES,
+        trial="attention with low scores",
     ),
     Bug(
-        "cuDNN", (8,), (10,), "ctc",
+        "cuDNN", (9, 25, 1), (10,), "attention",  # seen in 9.25.1 and 9.26
+        "attention with a query length of 1 gives NaN gradients if its scores are all very low",
+        "Where its scores are so low, keep that attention off cuDNN.",
+        "NVIDIA/cudnn-frontend#1072", needs=(Trigger.LENGTH_1, Trigger.BACKWARD), silent=NON_FINITE_VALUES,
+        trial="one query with low scores",
+    ),
+    Bug(
+        "torch", (2, 4), (2, 14), "attention",
+        "cuDNN's attention reads a float32 mask as if it had the query's type",
+        "Cast the mask to the query's type, as in `mask.to(x.dtype)`.",
+        "pytorch/pytorch#191612", needs=(Trigger.MASK_TYPE,), silent=WRONG_VALUES,
+        trial="attention with a float32 mask",
+    ),
+    Bug(
+        "torch", (2, 6), (2, 14), "attention",
+        "cuDNN's attention reads an incoming gradient with the strides of the first one of its shape",
+        "Give the gradient one layout in all calls, or upgrade torch to 2.14 or later.",
+        "pytorch/pytorch#141147, #191576", needs=(Trigger.GRADIENT_LAYOUT,), silent=WRONG_VALUES,
+        trial="attention's gradient in two layouts",
+    ),
+    Bug(
+        "cuDNN", (8,), (10,), "ctc",  # seen in 9.19
         "the CTC loss ignores `zero_infinity` for an item that cannot emit one of its labels",
         "Targets of type int64 keep only this loss off cuDNN.",
         "tests/gpu/test_wrong_values.py", needs=(Trigger.ZERO_INFINITY,), silent=NON_FINITE_VALUES,
+        trial="CTC loss with zero_infinity",
+    ),
+    Bug(
+        "torch", (1,), (2, 13), "layer_norm",
+        "layer norm is wrong beyond 2^32 elements",
+        "Upgrade torch to 2.13 or later.",
+        "pytorch/pytorch#181555, #181600", needs=(Trigger.OVER_2_32,), silent=WRONG_VALUES, trial="huge layer norm",
+    ),
+    Bug(
+        "torch", (1,), (3,), "scan",
+        "`cumsum` and its kin are wrong beyond 2^32 elements",
+        "Cut the input along another dimension.",
+        "pytorch/pytorch#143486, #167086", needs=(Trigger.OVER_2_32,), silent=WRONG_VALUES, trial="huge cumsum",
+    ),
+    Bug(
+        "torch", (1,), (3,), "upsample",
+        "upsampling can leave its output unwritten beyond 2^31 elements",
+        "Cut the input along the batch or the channels.",
+        "pytorch/pytorch#129118, #141831", needs=(Trigger.OVER_2_31,), silent=WRONG_VALUES, trial="huge upsampling",
     ),
     Bug(
         "torch", (2, 9), (2, 10), "convolution",
@@ -107,10 +153,10 @@ BUGS = (
     ),
     Bug(
         "cuDNN", (9, 19), (9, 25, 1), "attention",
-        "attention with a query length of 1 is faulty on compute capability 10.x and 11.x",
-        "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later.",
-        "aten/src/ATen/native/cudnn/MHA.cpp", needs=(Trigger.SM_10_OR_11, Trigger.LENGTH_1),
-        spared=((9, 24, 1),),
+        "attention with a query length of 1 gives wrong values on compute capability 10.x and 11.x",
+        "Upgrade cuDNN to 9.24.1, or to 9.25.1 or later. torch 2.14.1 keeps such calls off cuDNN.",
+        "pytorch/pytorch#193893, #194927", needs=(Trigger.SM_10_OR_11, Trigger.LENGTH_1),
+        spared=((9, 24, 1),), silent=WRONG_VALUES, trial="decoding with grouped heads",
     ),
     Bug(
         "cuDNN", (9, 23), (10,), "convolution",

@@ -40,6 +40,7 @@ TORCH_CUDA: dict[Version, tuple[Version, Version]] = {
     (2, 8): ((12, 6), (12, 9)),
     **dict.fromkeys([(2, 9), (2, 10), (2, 11)], ((12, 6), (13, 0))),
     **dict.fromkeys([(2, 12), (2, 13), (2, 14)], ((12, 6), (13, 2))),
+    (2, 15): ((13, 0), (13, 2)),  # pytorch/pytorch#190385
 }
 
 # The CUDA versions that have an index at download.pytorch.org/whl, from the same page.
