@@ -123,7 +123,7 @@ def _for_op(fault: Fault, target: OpTarget) -> Iterator[OpWithoutCudnn]:
         return
     above = op.size(call) // 2 if op.chunks_needed(call) > 1 else -1
     plan = partial(OpWithoutCudnn, op.kind, op.phase, above, fault.silent, caveats=op.caveats(call))
-    done = f"Ran this {op.kind} {op.phase} without cuDNN"
+    done = f"Ran this {op.kind} {op.phase} {op.describe_substitute(call)}"
     if fault.kind is FaultKind.CUDNN:
         yield plan(cost=3.0, action=f"{done}, and will from now on.")
     elif fault.attempts and isinstance(fault.attempts[-1], OpWithoutCudnn) and not _is_recomputed(target):

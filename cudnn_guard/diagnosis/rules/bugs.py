@@ -25,7 +25,7 @@ def evidence(case: Case) -> Iterator[Evidence]:
                 yield Evidence("cudnn_bug", FAIR, reason, bug.fix)
         elif _applies(case, bug):
             fix = bug.fix if case.family in _COSTLY else in_order(case, (None, bug.fix), cudnn_off(case))
-            if bug.silent == NON_FINITE_VALUES:  # no release is known to mend these
+            if bug.silent == NON_FINITE_VALUES:  # few releases mend these
                 fix = in_order(case, cudnn_off(case), (None, bug.fix))
             weight = FAIR if bug.needs or bug.component == "torch" else WEAK
             yield Evidence("cudnn_bug", weight, reason, fix, leads=True)
@@ -94,4 +94,10 @@ def _holds(case: Case, need: Trigger) -> bool:
         return find_phrase(case.message, ("illegal_access",)) is not None or case.family == "execution"
     if need is Trigger.TORCH_BEFORE_2_14_1:
         return case.torch is None or case.torch < (2, 14, 1)
-    return any(major in (10, 11) for major, _ in case.cards)
+    if need is Trigger.BACKWARD:
+        return operation.phase == "backward"
+    if need is Trigger.MASK_TYPE:
+        return case.family == "wrong_numbers" and {"float32"} < set(operation.dtypes) and operation.phase == "forward"
+    if need is Trigger.GRADIENT_LAYOUT:
+        return case.has("other strides")
+    return need is Trigger.SM_10_OR_11 and any(major in (10, 11) for major, _ in case.cards)
