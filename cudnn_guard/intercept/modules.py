@@ -85,7 +85,7 @@ def _begin(
     call.ddp = thread_state.ddp
     known = warmup.begin(call)
     call.guards_ops |= current.settings.check_finite
-    if not call.index.compiled and not current.dry_run:
+    if not current.dry_run:
         call.guards_ops |= schedule.begin(call, current.settings.check_results)
     if torch_private.saves_are_hooked():  # the recomputation would not be the same, nor the count of saved tensors
         call.retry_blocker = "the whole model runs under saved-tensor hooks, as in `checkpoint(model, x)`"
