@@ -13,6 +13,7 @@ COMMANDS = {
     "run": "guard a script, a module or a command without editing it",
     "doctor": "check this machine before a long run",
     "explain": "name the cause of the error in a log, a traceback or an incident report",
+    "repro": "write a script that needs only torch and repeats the fault of an incident report",
 }
 
 

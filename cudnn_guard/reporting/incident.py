@@ -6,6 +6,8 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from cudnn_guard.reporting import repro
+
 FORMAT = "cudnn_guard.incident"
 FORMAT_VERSION = 1
 
@@ -39,6 +41,11 @@ class Incident:
     """In UTC, as ISO 8601."""
     details: str = field(default="{}", repr=False, compare=False)
     """JSON text with the ranked causes and the facts; `to_dict()` has them parsed."""
+
+    def repro_script(self) -> str | None:
+        """A script that needs only torch and repeats the failing operation; None if no one operation has failed."""
+        call = json.loads(self.details).get("facts", {}).get("operation", {}).get("call")
+        return repro.script(call, self.error) if call else None
 
     def to_dict(self) -> dict[str, Any]:
         """The incident as `report_dir` stores it and `cudnn-guard explain` reads it."""
