@@ -9,6 +9,7 @@ from cudnn_guard._version import __version__
 from cudnn_guard.cli.doctor_report import DoctorReport
 from cudnn_guard.cli.findings import format_findings, printable_lines
 from cudnn_guard.cli.markdown import escape, fenced, finding_lines
+from cudnn_guard.diagnosis.advice.steps import sentence
 from cudnn_guard.environment.checks import Check
 from cudnn_guard.environment.description import Row, align, rows
 
@@ -31,7 +32,7 @@ def as_table(report: DoctorReport) -> str:
         checks.append(
             (_title(check), [f"{_outcome(check):<8} {first}".rstrip(), *(f"{'':<8} {line}" for line in rest)])
         )
-    tables = (align(_environment(report)), align(checks))
+    tables = filter(None, (align(_environment(report)), align(checks), _known_bugs(report)))
     sections = [*map(printable_lines, tables), _summary(report)]
     if report.causes:
         sections.append(format_findings(list(report.causes)))
@@ -48,11 +49,30 @@ def as_markdown(report: DoctorReport) -> str:
     for check in report.checks:
         if check.is_problem:
             lines += ["", f"{escape(_title(check))}:", "", fenced(check.detail)]
+    lines += ["", fenced(bugs)] if (bugs := _known_bugs(report)) else []
     lines += ["", "Environment:", "", fenced(align(_environment(report)))]
     return printable_lines("\n".join(lines))
 
 
+def _known_bugs(report: DoctorReport) -> str:
+    """Empty where none could be tried, as on the CPU."""
+    if all(bug.present is None for bug in report.known_bugs):
+        return ""
+    rows: list[Row] = []
+    for bug in report.known_bugs:
+        outcome = {True: "PRESENT", False: "absent", None: "untried"}[bug.present]
+        more = [f"{'':<8} {line}" for line in (sentence(bug.what), bug.fix) if bug.present]
+        rows.append((f"{bug.device} {bug.name}", [f"{outcome:<8} {bug.detail}", *more]))
+    return f"Known bugs that raise no error:\n{align(rows)}"
+
+
 def _summary(report: DoctorReport) -> str:
+    count = len({bug.name for bug in report.known_bugs if bug.present})
+    bugs = f" This machine has {count} of the known bugs that raise no error, which the guard looks for and cures."
+    return _verdict(report) + (bugs if count else "")
+
+
+def _verdict(report: DoctorReport) -> str:
     failed = sum(check.is_problem for check in report.checks)
     if failed:
         return f"Problems found: {failed} of {len(report.checks)} checks did not pass."

@@ -9,6 +9,7 @@ from typing import Any, cast, get_args
 from cudnn_guard.diagnosis import check_environment, diagnose
 from cudnn_guard.diagnosis.facts import Cause, Confidence, Environment, Facts, Finding, Operation
 from cudnn_guard.diagnosis.rules.memory import trusted
+from cudnn_guard.diagnosis.tables.bugs import BUGS, Bug
 from cudnn_guard.environment.anonymity import anonymise
 from cudnn_guard.environment.checks import Check, CheckResults, ShadowedLibrary
 from cudnn_guard.environment.portable.child import IMPORT, OVERFLOW, START
@@ -19,6 +20,18 @@ _INSTALL = "with the command that pytorch.org/get-started gives for this machine
 
 
 @dataclass(frozen=True)
+class KnownBug:
+    """The trial of one known bug that raises nothing, on one device."""
+
+    name: str
+    device: str | None
+    present: bool | None  # None if the trial could not be made
+    detail: str
+    what: str
+    fix: str
+
+
+@dataclass(frozen=True)
 class DoctorReport:
     """What `doctor` prints. Its fields are the keys of the JSON."""
 
@@ -26,11 +39,15 @@ class DoctorReport:
     checks: tuple[Check, ...]
     environment: Environment
     shadows: tuple[ShadowedLibrary, ...]
+    known_bugs: tuple[KnownBug, ...]  # the guard cures these, so they are not among the causes
 
 
 def build_report(results: CheckResults) -> DoctorReport:
     environment = results.environment
-    failures = [check for check in results.checks if check.is_problem]
+    bugs = {bug.trial: bug for bug in BUGS}
+    checks = tuple(check for check in results.checks if check.name not in bugs)
+    trials = tuple(_known_bug(check, bugs[check.name]) for check in results.checks if check.name in bugs)
+    failures = [check for check in checks if check.is_problem]
     findings = [_explain(check, environment) for check in failures]
     findings += check_environment(environment)
     findings += _full_gpus(environment)
@@ -38,8 +55,13 @@ def build_report(results: CheckResults) -> DoctorReport:
     if results.shadows and (failures or any(finding.cause == "library_conflict" for finding in findings)):
         shadowing = _shadowing(results.shadows)
         findings = [replace(f, fix=shadowing.fix) if f.cause == shadowing.cause else f for f in [shadowing, *findings]]
-    report = DoctorReport(_best_of_each(findings), results.checks, environment, results.shadows)
+    report = DoctorReport(_best_of_each(findings), checks, environment, results.shadows, trials)
     return cast(DoctorReport, _anonymous(report))
+
+
+def _known_bug(check: Check, bug: Bug) -> KnownBug:
+    present = {"wrong": True, "passed": False}.get(check.status)
+    return KnownBug(check.name, check.device, present, check.detail.partition("\n")[0], bug.what, bug.fix)
 
 
 def _explain(check: Check, environment: Environment) -> Finding:

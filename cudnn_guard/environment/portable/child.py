@@ -17,7 +17,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from . import probes, process_facts, shadows, torch_facts
+from . import known_bugs, probes, process_facts, shadows, torch_facts
 from .errors import error_text, noting
 
 MARK = "@cudnn-guard "
@@ -25,7 +25,7 @@ IMPORT, START, LOAD, KERNEL = "import torch", "start CUDA", "load cuDNN", "launc
 OVERFLOW = "overflow into host memory"
 SETUP = (IMPORT, START)  # every child begins with these
 ESSENTIAL = (IMPORT, START, KERNEL)  # nothing can be learnt after one of these has failed
-STEPS = (IMPORT, START, LOAD, KERNEL, *probes.PROBES, OVERFLOW)
+STEPS = (IMPORT, START, LOAD, KERNEL, *probes.PROBES, *known_bugs.TRIALS, OVERFLOW)
 
 # Attention says one of these when the only backend allowed does not serve this GPU or this version of cuDNN.
 _NO_BACKEND = ("No available kernel", "No viable backend")
@@ -77,11 +77,12 @@ class Child:
         send(step=step)
         actions = {IMPORT: self.import_torch, START: self.start_cuda, LOAD: self.load_cudnn, KERNEL: self.kernel}
         actions[OVERFLOW] = self.overflow
+        actions.update(dict.fromkeys(known_bugs.TRIALS, lambda: self.try_bug(known_bugs.TRIALS[step])))
         try:
             result = actions[step]() if step in actions else self.compare(probes.PROBES[step])
         except Exception as error:
             result = {"status": "failed", "detail": error_text(error)}
-        if result["status"] == "failed" and step in probes.PROBES:
+        if result["status"] == "failed" and (step in probes.PROBES or step in known_bugs.TRIALS):
             send(progress={"detail": result["detail"]})  # in case the device hangs now
             result.update(self.health())
         self.send_process_facts()  # cuDNN loads its parts as they are needed
@@ -142,6 +143,14 @@ class Child:
             if probe.kind == "attention" and any(text in str(error) for text in _NO_BACKEND):
                 return {"status": "skipped", "detail": "this torch does not offer cuDNN attention on this GPU"}
             raise
+
+    def try_bug(self, trial: known_bugs.Trial) -> "dict[str, Any]":
+        if self.device == "cpu":
+            return {"status": "skipped", "detail": "no GPU is visible"}
+        try:
+            return known_bugs.attempt(self.torch, trial)
+        finally:
+            self.torch.cuda.empty_cache()
 
     def overflow(self) -> "dict[str, Any]":
         try:

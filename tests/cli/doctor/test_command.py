@@ -70,6 +70,7 @@ def test_a_machine_without_a_gpu_is_clean_and_says_what_was_not_tested(doctor, h
     assert "cuDNN was not tested" in report["summary"]
     passed = {check["name"] for check in report["checks"] if check["status"] == "passed"}
     assert passed >= {"convolution float32", "batch norm", "LSTM", "attention"}
+    assert {bug["present"] for bug in report["known_bugs"]} == {None}
 
 
 def test_errors_wrong_results_and_aborts_are_found_and_the_other_checks_still_run(doctor, plant):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from cudnn_guard.cli.doctor_formats import as_table
+from cudnn_guard.cli.doctor_formats import as_markdown, as_table
 from cudnn_guard.cli.doctor_report import build_report
 from cudnn_guard.diagnosis.facts import Environment, Gpu
 from cudnn_guard.environment.checks import Check, CheckResults, ShadowedLibrary
@@ -39,6 +39,17 @@ def test_a_healthy_machine_is_clean_even_with_a_library_of_the_systems():
     assert report.causes == ()
     assert "came through LD_LIBRARY_PATH" in as_table(report)
     assert as_table(report).endswith("No problems found.")
+
+
+def test_the_known_bugs_that_the_machine_has_are_named_and_are_no_problem():
+    report = report_on(
+        Check("attention with a float32 mask", "wrong", "cuda:0", "non-finite values"),
+        Check("huge cumsum", "passed", "cuda:0"),
+        Check("huge layer norm", "skipped", "cuda:0", "needs 18 GiB of free memory"),
+    )
+    assert [bug.present for bug in report.known_bugs] == [True, False, None] and not report.causes
+    for text in (as_table(report), as_markdown(report)):
+        assert text.count("PRESENT") == 1 and "Cast the mask" in text and "has 1 of the known bugs" in text
 
 
 @pytest.mark.parametrize(
