@@ -13,9 +13,11 @@ from torch.utils.flop_counter import FlopCounterMode
 from cudnn_guard import safe_cudnn
 from cudnn_guard.checks import comparison, known_bugs, schedule
 from cudnn_guard.diagnosis.tables.bugs import BUGS
+from cudnn_guard.environment.portable.known_bugs import TRIALS
 from cudnn_guard.testing import inject
 from tests.checks.test_references import Spoiling
-from tests.training import assert_identical, both_forms, convnet, images, needs_held_saves, train, usual_step
+from tests.ops.faults import patches
+from tests.training import Guarding, assert_identical, both_forms, convnet, images, needs_held_saves, train, usual_step
 
 
 @pytest.fixture
@@ -29,6 +31,7 @@ def compared(monkeypatch):
 
     monkeypatch.setattr(comparison, "judge", noting)
     monkeypatch.setattr(schedule.History, "spend", lambda history, seconds: None)
+    monkeypatch.setattr(schedule.Turn, "begins", lambda turn: False)
     return found
 
 
@@ -165,6 +168,7 @@ def test_changing_shapes_get_their_share_of_the_time(monkeypatch):
     for name, value in {"schedule.time": clock, "operation.time": clock, "schedule._paid_at": 0.0}.items():
         monkeypatch.setattr(f"cudnn_guard.checks.{name}", value)
     monkeypatch.setattr(comparison, "judge", slow)
+    monkeypatch.setattr(schedule, "_queue_end", 0.0)
     layer = nn.Conv1d(1, 1, 1)
     with safe_cudnn(), torch.no_grad():
         for size in range(400, 0, -1):
@@ -194,14 +198,54 @@ def test_a_check_that_finds_no_memory_gives_way(monkeypatch, logs):
     assert torch.equal(result, layer(x))
 
 
-def test_a_suspicion_that_cannot_be_confirmed_is_logged(monkeypatch, logs):
-    def too_large(reference):
-        raise torch.cuda.OutOfMemoryError("CUDA out of memory.")
+def failing(error):
+    def fail(*_):
+        raise error
 
-    monkeypatch.setattr(comparison, "_without_cudnn", too_large)
-    run = train("block", lambda model: inject("wrong_values", layer=model[0]))
-    assert run.fired == 4 and not run.incidents
-    assert ["does not fit in memory" in line for line in logs] == [True]
+    return fail
+
+
+@pytest.mark.parametrize("fault", ["wrong_values", "non_finite"])
+@pytest.mark.parametrize("step", ["_without_cudnn", "_from_reference", "_noise", "_between"])
+@pytest.mark.parametrize("error", [torch.cuda.OutOfMemoryError("CUDA out of memory."), RuntimeError("invalid dtype")])
+def test_a_check_that_fails_halfway_lets_nothing_pass(monkeypatch, fault, step, error):
+    monkeypatch.setattr(comparison, step, failing(error))
+    run = train("block", lambda model: inject(fault, layer=model[0]), steps=2)
+    assert run.fired == 1 and [(each.cause, each.layer) for each in run.incidents] == [("cudnn_bug", "0")]
+    assert_identical(run, train(steps=2))
+
+
+def test_a_fallback_that_does_not_fit_runs_in_chunks():
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(8, 3, 6, 6)
+    with patches(x.numel() // 3) as limit, inject("wrong_values"), safe_cudnn() as guard, torch.no_grad():
+        result = layer(x)
+    assert limit.fired and "chunks" in guard.incidents[0].action
+    torch.testing.assert_close(result, layer(x))
+
+
+@both_forms
+def test_a_wrong_value_that_nothing_can_cure_is_raised(form):
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(8, 3, 6, 6)
+    with patches(0), inject("wrong_values"), pytest.raises(RuntimeError, match="cuDNN gave wrong values"):
+        Guarding(form)(lambda: layer(x))
+
+
+def test_a_signature_that_was_wrong_does_not_pass_unchecked(monkeypatch):
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(8, 3, 6, 6)
+    with inject("wrong_values"), safe_cudnn(remedies=()):
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match="cuDNN gave wrong values"):
+                layer(x)
+            monkeypatch.setattr(comparison, "_fit_tile", lambda *_: False)
+
+
+def test_another_layout_is_compared_whatever_the_budget(monkeypatch, compared):
+    monkeypatch.setattr(schedule.History, "has_time", lambda history: False)
+    layer, x = nn.Conv2d(3, 4, 3), torch.randn(8, 3, 6, 12)
+    with safe_cudnn(), torch.no_grad():
+        for batch in (x, x[:5], x.contiguous(memory_format=torch.channels_last), x[..., ::2], x.mT.contiguous().mT):
+            layer(batch)
+    assert len(compared) == 4
 
 
 class Attention(nn.Module):
@@ -209,9 +253,12 @@ class Attention(nn.Module):
         return F.scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None)
 
 
-@pytest.mark.parametrize(("length", "is_known"), [(64, True), (72, False)])
-def test_a_known_bug_is_looked_for_at_every_step(monkeypatch, length, is_known):
-    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+@pytest.mark.parametrize(
+    ("version", "length", "is_known"),
+    [(91900, 64, True), (91900, 72, False), (92600, 64, False), (92600, 1, True)],
+)
+def test_a_known_bug_is_looked_for_at_every_step(monkeypatch, version, length, is_known):
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
     model, x = Attention(), torch.randn(1, 1, length, 8, requires_grad=True)
     mask = torch.ones(length, length, dtype=torch.bool)
     with safe_cudnn() as guard:
@@ -232,9 +279,10 @@ def test_a_known_bug_is_tied_to_its_versions(monkeypatch, compared, version, che
     assert len(compared) == checks
 
 
-def test_each_silent_bug_can_be_matched():
+def test_each_silent_bug_can_be_matched_and_tried():
     silent = [bug for bug in BUGS if bug.silent]
-    assert silent and all(bug.component == "cuDNN" and set(bug.needs) <= set(known_bugs.TESTS) for bug in silent)
+    assert silent and all(set(bug.needs) <= set(known_bugs.TESTS) for bug in silent)
+    assert {bug.trial for bug in silent} == set(TRIALS)
 
 
 def test_the_fix_names_a_setting_that_is_known_to_give_garbage(monkeypatch):

@@ -99,6 +99,68 @@ def ctc_with_an_impossible_item(guarding):
             assert distance(guarded(batch.cuda()), step(batch)) < 1e-3
 
 
+def attention_with_a_float32_mask(guarding, wrap=lambda model: model, dtype=torch.half):
+    layer, x = nn.MultiheadAttention(256, 4), torch.randn(48, 2, 256)
+    mask = nn.Transformer.generate_square_subsequent_mask(48)
+
+    def step(model, x, mask):
+        return with_gradients(lambda x: model(x, x, x, attn_mask=mask, need_weights=False)[0], x)
+
+    expected, model, given = step(layer, x, mask), wrap(layer.to("cuda", dtype)), (x.to("cuda", dtype), mask.cuda())
+    assert_cured(guarding, lambda: step(model, *given), expected)
+
+
+def attention_with_a_float32_mask_in_bfloat16(guarding):
+    """There the garbage is finite."""
+    attention_with_a_float32_mask(guarding, dtype=torch.bfloat16)
+
+
+def attention_with_a_float32_mask_and_dropout(guarding):
+    x, mask = torch.randn(3, 2, 4, 48, 64).cuda().half(), nn.Transformer.generate_square_subsequent_mask(48).cuda()
+    model = Function(lambda x, mask: F.scaled_dot_product_attention(*x, mask, dropout_p=0.2))
+
+    def step(mask):
+        torch.manual_seed(0)
+        return with_gradients(lambda x: model(x, mask), x)
+
+    assert_cured(guarding, lambda: step(mask), step(mask.half()))
+
+
+def gradients_in_two_layouts(guarding, dropout=0.0):
+    *inputs, grad = torch.randn(4, 2, 4, 128, 64, device="cuda", dtype=torch.bfloat16)
+    model = Function(lambda *inputs: F.scaled_dot_product_attention(*inputs, dropout_p=dropout))
+
+    def step(grad):
+        torch.manual_seed(0)
+        leaves = [each.detach().requires_grad_() for each in inputs]
+        return torch.autograd.grad(model(*leaves), leaves, grad)
+
+    guarded = guarding.wrap(step)
+    with guarding.block():
+        for _ in range(3):
+            expected = guarded(grad.transpose(1, 2).contiguous().transpose(1, 2))
+    assert not guarding.incidents
+    assert guarding.form is None or distance(step(grad), expected) > 0.5
+    with guarding.block():
+        for _ in range(2):
+            assert distance(guarded(grad), expected) < 0.02
+
+
+def gradients_in_two_layouts_with_dropout(guarding):
+    gradients_in_two_layouts(guarding, dropout=0.2)
+
+
+def compiled_attention(guarding):
+    attention_with_a_float32_mask(guarding, torch.compile, torch.bfloat16)
+
+
+def compiled_convolution(guarding, **options):
+    model, x = nn.Sequential(nn.Conv2d(3, 64, 7, padding=3), nn.Tanh()), torch.randn(8, 3, 64, 64)
+    expected = model(x)
+    model, x = torch.compile(model.cuda().half(), options={"layout_optimization": False, **options}), x.cuda().half()
+    assert_cured(guarding, torch.no_grad(lambda: model(x).clone()), expected)
+
+
 def convolutions_with_few_channels(guarding):
     for layer, shape, dtype in [
         (nn.Conv2d(3, 64, 7, padding=3), (8, 3, 64, 64), torch.float16),

@@ -24,7 +24,10 @@ def test_a_healthy_gpu_is_clean():
     assert report["causes"] == []
     passed = {check["name"] for check in report["checks"] if (check["status"], check["device"]) == ("passed", "cuda:0")}
     assert passed >= {"convolution float32", "convolution float16", "batch norm", "LSTM"}
-    environment = report["environment"]
+    bugs, environment = {bug["name"]: bug["present"] for bug in report["known_bugs"]}, report["environment"]
+    if environment["framework_version"].startswith("2.11") and environment["gpus"][0]["capability"] == [9, 0]:
+        assert bugs["attention with a float32 mask"] and bugs["attention with low scores"]
+        assert bugs["one query with low scores"] is False and "known bugs" in report["summary"]
     assert environment["driver"]
     assert environment["cudnn_loaded"]
     assert environment["gpus"][0]["memory_free"]

@@ -52,6 +52,24 @@ def test_garbage_is_cured(in_a_process, name, form):
     in_a_process(cured, name, form, "wrong values", variables=JIT_ONLY)
 
 
+MISREAD = [
+    *(f"attention_with_a_float32_mask{more}" for more in ("", "_in_bfloat16", "_and_dropout")),
+    *(f"gradients_in_two_layouts{more}" for more in ("", "_with_dropout")),
+    "compiled_attention",
+]
+
+
+@both_forms
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="torch has mended these")
+@pytest.mark.parametrize("name", MISREAD)
+def test_attention_that_misreads_an_argument_is_cured(in_a_process, name, form):
+    in_a_process(cured, name, form, " values")
+
+
+def test_a_compiled_models_garbage_is_cured(in_a_process):
+    in_a_process(cured, "compiled_convolution", "block", "wrong values", variables=JIT_ONLY)
+
+
 def warned(name, form):
     lines = []
     logger.add(lines.append, level="WARNING")

@@ -4,10 +4,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cudnn_guard.ops import convolution, im2col, registry, rnn
+from cudnn_guard.ops import attention, convolution, im2col, registry, rnn
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import trees
+from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.testing import inject
 from cudnn_guard.torch_private import CUDNN_ATTENTION, CUDNN_RNN
 
@@ -69,6 +71,38 @@ def test_attention(options):
     grad = torch.randn_like(output)
     found = without_cudnn(f"{CUDNN_ATTENTION}_backward", grad_out=grad, **inputs, **options)
     torch.testing.assert_close(found, torch.autograd.grad(expected, [query, key, value], grad))
+
+
+@pytest.mark.parametrize("scores", [2**26, 100], ids=["whole", "by rows"])
+@pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.parametrize("mask", [(7, 9), (2, 1, 1, 9)])
+def test_attention_takes_what_only_cudnn_does(monkeypatch, scores, is_causal, mask):
+    """A float32 mask, also beside `is_causal`; three numbers of heads; and no other backend allowed."""
+    monkeypatch.setattr(attention, "_MAX_SCORES", scores)
+    shapes = {"query": (2, 4, 7, 8), "key": (2, 2, 9, 8), "value": (2, 1, 9, 16)}
+    inputs, bias = {name: torch.randn(shape).half() for name, shape in shapes.items()}, 1e5 + torch.randn(mask)
+    query, key, value = leaves = [each.double().requires_grad_() for each in inputs.values()]
+    future = torch.full((7, 9), -torch.inf if is_causal else 0.0).triu(1)
+    expected = (query @ key.repeat_interleave(2, 1).mT * 8**-0.5 + bias + future).softmax(-1) @ value
+    options, grad = {**inputs, "attn_bias": bias, "is_causal": is_causal}, torch.randn(expected.shape).half()
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        found = [without_cudnn(CUDNN_ATTENTION, **options)[0]]
+        found += without_cudnn(f"{CUDNN_ATTENTION}_backward", grad_out=grad, **options)
+    wanted = [expected, *torch.autograd.grad(expected, leaves, grad)]
+    torch.testing.assert_close(found, [each.half() for each in wanted], rtol=0.02, atol=0.02)
+
+
+def test_attention_with_dropout_stays_on_cudnn_with_corrected_arguments():
+    def backward(grad, bias):
+        inputs = dict.fromkeys(("query", "key", "value", "out"), torch.ones(2, 3, 5, 8).half())
+        arguments = {**inputs, "grad_out": grad, "attn_bias": bias, "dropout_p": 0.1, "philox_seed": 0}
+        return registry.OPS[f"{CUDNN_ATTENTION}_backward"].without_cudnn(Call(dict, (), arguments, ()))
+
+    grad, bias = torch.randn(2, 5, 3, 8).half().transpose(1, 2), torch.randn(5, 5).half()
+    assert backward(grad, bias.float())["attn_bias"].dtype == torch.half
+    with pytest.raises(NotApplicable, match="dropout"):
+        backward(grad, bias)
+    torch.testing.assert_close(backward(grad.contiguous(), bias)["grad_out"], grad, check_stride=True)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
