@@ -32,6 +32,7 @@ _UNSTEADY = f"{MISCALCULATION}, and others when the same call ran again, which p
 _CLEARLY = 4  # times more
 _BYTES_AN_ELEMENT = 24  # of a tile, in all the temporaries that are alive together
 _SMALLEST_TILE, _LARGEST_TILE = 2**20, 2**26
+_TERMS = 256  # how much larger than its factors or its result a sum inside a kernel may be
 _SAFE_SCALE = 2.0**-12
 _MASKS = ("attn_bias", "attn_mask", "log_probs", "logsumexp", "reserve", "reserveSpace")  # these need not be finite
 
@@ -172,8 +173,9 @@ def _is_to_blame_for_non_finite(reference: Reference, outputs: Outputs, spoiled:
     call = reference.twin()
     with _in_private():
         given = call.but(**{name: None for name in _MASKS if call[name] is not None}).tensors()
-        if not all(map(math.isfinite, _peaks(given).values())):
-            return False
+        inputs = sorted(_peaks(given).values())
+    if not all(map(math.isfinite, inputs)):
+        return False
     if (others := _tried(_without_cudnn, reference)) is not None:
         with _in_private():
             theirs = _peaks(others)
@@ -182,7 +184,8 @@ def _is_to_blame_for_non_finite(reference: Reference, outputs: Outputs, spoiled:
         theirs = {number: gap.scale for number, gap in (gaps or {}).items()}
     limits = {n: torch.finfo(output.dtype).max / _CLEARLY for n in spoiled if (output := outputs[n]) is not None}
     is_finite = any(theirs.get(number, 0.0) < limit for number, limit in limits.items())
-    return is_finite and not _tried(_may_have_overflowed, reference)
+    is_large = _TERMS * max([math.prod(inputs[-2:]), *theirs.values()]) > min(limits.values())
+    return is_finite and not (is_large and _tried(_may_have_overflowed, reference))
 
 
 def _may_have_overflowed(reference: Reference) -> bool:

@@ -38,6 +38,9 @@ TESTS: dict[Trigger, Callable[[Op, Call], bool]] = {
     Trigger.SM_10_OR_11: _is_on_blackwell,
     Trigger.MASK_TYPE: lambda op, call: attention.misreads_mask(call),
     Trigger.GRADIENT_LAYOUT: lambda op, call: attention.planned_strides(call) is not None,
+    Trigger.MISALIGNED: lambda op, call: call[op.input].is_cuda and bool(attention.misaligned(call)),
+    Trigger.INNER_DIM: lambda op, call: call["dim"] not in (-1, call[op.input].dim() - 1),
+    Trigger.ADAPTIVE: lambda op, call: "adaptive_avg_pool2d" in call.name,
     Trigger.OVER_2_31: lambda op, call: op.size(call) > operation.MAX_INDEX,
     Trigger.OVER_2_32: lambda op, call: op.size(call) // 2 > operation.MAX_INDEX,
 }
@@ -53,6 +56,11 @@ def is_spared(bug: Bug, call: Call) -> bool:
     if Trigger.MASK_TYPE in bug.needs:  # zeros read the same in any type
         return not call["attn_bias"].any()
     return Trigger.HALF_TILE in bug.needs and bool(call["is_causal"]) and call["query"].shape[2] <= call["key"].shape[2]
+
+
+def must_not_run(op: Op, call: Call) -> bool:
+    """Whether a matching call could kill the context, or would draw dropout masks that nothing can compare."""
+    return op.kind == "attention" and (attention.stays_on_cudnn(call) or TESTS[Trigger.MISALIGNED](op, call))
 
 
 def refuse_if_too_large(op: Op, call: Call) -> None:

@@ -16,12 +16,12 @@ from cudnn_guard.checks import comparison, finite, known_bugs, planning, schedul
 from cudnn_guard.checks.references import REFERENCES
 from cudnn_guard.checks.references.reference import Reference
 from cudnn_guard.checks.schedule import History, Visit
+from cudnn_guard.diagnosis.tables.bugs import Bug
 from cudnn_guard.diagnosis.tables.statuses import WRONG_VALUES
 from cudnn_guard.engine.best_effort import best_effort
 from cudnn_guard.engine.fault import WrongValues
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
-from cudnn_guard.ops import attention
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.state import tensors
@@ -43,12 +43,12 @@ class OpCheck:
     looks_for_non_finite: bool = False
     is_timed: bool = False
     charge: Callable[[float], None] | None = None  # the budget that pays for the comparison, if one does
-    known_fault: str | None = None  # its message, for a call that is wrong by a known bug and cannot be compared
+    bug: Bug | None = None  # a known one that gives wrong values, and that the call matches
 
     def run(self, run: Callable[[], Any]) -> Any:
         """Raises `WrongValues` for a result that is cuDNN's fault, with the arguments as they were before."""
-        if self.known_fault is not None:
-            raise WrongValues(self.known_fault)
+        if self.bug is not None and known_bugs.must_not_run(self.op, self.call):
+            raise WrongValues(f"{WRONG_VALUES} in calls like this one: {self.bug.what}")
         if self.is_timed:
             run = partial(planning.timed, self.op, self.call, self.signature, self.layer, run)
         reference = None
@@ -58,7 +58,8 @@ class OpCheck:
         if reference is not None and (message := self._judge(reference, result)) is not None:
             self.history.note_fault(self.op.kind, self.signature, message)
             reference.undo(self.call)
-            raise WrongValues(message)
+            is_known = message.startswith(WRONG_VALUES)
+            raise WrongValues(f"{message}. In this release, {self.bug.what}" if self.bug and is_known else message)
         return result
 
     def _reference(self) -> Reference:
@@ -101,7 +102,7 @@ def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit:
     is_idle, visit = visit is schedule.IDLE, None if visit is schedule.IDLE else visit
     if visit is not None:
         visit.shape.phases.add(op.phase)
-    if not _can_check(op, call) or health.is_capturing() or get_worker_info() is not None:
+    if not _can_check(op, call) or health.is_capturing() or (visit is None and get_worker_info() is not None):
         return None
     history, signature = schedule.history_of(owner), schedule.signature(call)
     entry = hash((signature, op.kind, layer if history.era else None))
@@ -129,9 +130,8 @@ def _look_for_known_bugs(check: OpCheck) -> None:
             if known_bugs.is_spared(bug, check.call):
                 continue
         check.looks_for_non_finite = True
-        check.compares |= bug.silent == WRONG_VALUES
-        if bug.silent == WRONG_VALUES and attention.corrections(check.call):
-            check.known_fault = f"{WRONG_VALUES} in calls like this one: {bug.what}"
+        if bug.silent == WRONG_VALUES:
+            check.compares, check.bug = True, bug
 
 
 def _schedule(check: OpCheck) -> None:

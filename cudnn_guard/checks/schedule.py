@@ -241,7 +241,7 @@ def _era() -> int:
 
 def _describe(value: object) -> Hashable:
     if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.device
+        return value.shape, value.stride(), value.dtype, value.device, layout.is_misaligned(value)
     if isinstance(value, (list, tuple)):
         return tuple(map(_describe, value))
     return bool(value) if isinstance(value, float) else value  # a momentum may change at every step
@@ -260,8 +260,9 @@ def _first_weight(call: ModelCall) -> Hashable:
 
 
 def _form(tensor: Tensor) -> Hashable:
-    """Its type, its device, and the order of its dimensions in memory."""
-    if tensor.is_nested or tensor.layout != torch.strided or tensor.is_contiguous():
+    """Its type, its device, and how it lies in memory."""
+    if tensor.is_nested or tensor.layout != torch.strided:
         return tensor.dtype, tensor.device
     strides = tensor.stride()
-    return tensor.dtype, tensor.device, 0 in strides, 1 in strides, layout.is_dense(tensor), *layout.order(tensor)
+    order = tensor.is_contiguous() or (0 in strides, 1 in strides, layout.is_dense(tensor), *layout.order(tensor))
+    return tensor.dtype, tensor.device, order, layout.is_misaligned(tensor)

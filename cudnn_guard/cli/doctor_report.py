@@ -44,7 +44,7 @@ class DoctorReport:
 
 def build_report(results: CheckResults) -> DoctorReport:
     environment = results.environment
-    bugs = {bug.trial: bug for bug in BUGS}
+    bugs = {bug.trial: bug for bug in BUGS if bug.trial}
     checks = tuple(check for check in results.checks if check.name not in bugs)
     trials = tuple(_known_bug(check, bugs[check.name]) for check in results.checks if check.name in bugs)
     failures = [check for check in checks if check.is_problem]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import classify
+from cudnn_guard.ops import layout
 from cudnn_guard.ops.axes import MAX_GRID, Axis, Dim
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
@@ -63,16 +64,17 @@ class CudnnAttention(Attention):
         return [] if _is_packed(call) else super().axes(call)
 
     def caveats(self, call: Call) -> list[str]:
-        return [] if corrections(call) else super().caveats(call)
+        return [] if stays_on_cudnn(call) else super().caveats(call)
 
     def describe_substitute(self, call: Call) -> str:
-        return "with its mask and gradient as cuDNN expects them" if corrections(call) else "without cuDNN"
+        return "with its arguments as cuDNN expects them" if stays_on_cudnn(call) else "without cuDNN"
 
     def substitute(self, call: Call) -> Any:
+        if stays_on_cudnn(call):
+            return _corrected(call)()
         if call["dropout_p"]:
-            if not (changes := corrections(call)):
-                raise NotApplicable("only cuDNN knows the dropout masks of this attention")
-            return call.but(**{name: make() for name, make in changes.items()})()
+            raise NotApplicable("only cuDNN knows the dropout masks of this attention")
+        call = _aligned(call, "attn_bias")
         inputs = [call[name] for name in ("query", "key", "value")]
         if self.phase == "forward":
             return _forward(call, *inputs)
@@ -100,14 +102,28 @@ def planned_strides(call: Call) -> tuple[int, ...] | None:
     )
 
 
-def corrections(call: Call) -> dict[str, Callable[[], Tensor]]:
-    """What makes the arguments that cuDNN would misread, for a call that dropout ties to cuDNN."""
-    changes: dict[str, Callable[[], Tensor]] = {}
-    if call["dropout_p"] and misreads_mask(call):
-        changes["attn_bias"] = lambda: call["attn_bias"].to(call["query"].dtype)
-    if call["dropout_p"] and (strides := planned_strides(call)):
-        changes["grad_out"] = lambda: call["out"].new_empty_strided(call["out"].shape, strides).copy_(call["grad_out"])
-    return changes
+def misaligned(call: Call, *more: str) -> list[str]:
+    """The arguments that do not begin at a multiple of 16 bytes, as every fused kernel assumes."""
+    names = ("query", "key", "value", "grad_out", *more)
+    return [name for name in names if call[name] is not None and layout.is_misaligned(call[name])]
+
+
+def stays_on_cudnn(call: Call) -> bool:
+    """Whether dropout ties the call to cuDNN, which would misread an argument that can be corrected."""
+    return bool(call["dropout_p"] and (misreads_mask(call) or planned_strides(call) or misaligned(call)))
+
+
+def _aligned(call: Call, *more: str) -> Call:
+    return call.but(**{name: call[name].clone() for name in misaligned(call, *more)})
+
+
+def _corrected(call: Call) -> Call:
+    call = _aligned(call)
+    if misreads_mask(call):
+        call = call.but(attn_bias=call["attn_bias"].to(call["query"].dtype))
+    if strides := planned_strides(call):
+        call = call.but(grad_out=call["out"].new_empty_strided(call["out"].shape, strides).copy_(call["grad_out"]))
+    return call
 
 
 def _forward(call: Call, query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, ...]:
@@ -188,8 +204,6 @@ def _log_sum_exp(call: Call) -> Tensor:
     return torch.cat([part.logsumexp(-1, keepdim=True) for part in scores], -2)
 
 
-def _like(layout: Tensor, values: Tensor) -> Tensor:
+def _like(given: Tensor, values: Tensor) -> Tensor:
     """cuDNN lays its results out as its inputs are, and compiled code insists on that."""
-    if layout.shape != values.shape:
-        return values
-    return torch.empty_like(layout, requires_grad=False).copy_(values)
+    return torch.empty_like(given, requires_grad=False).copy_(values) if given.shape == values.shape else values

@@ -40,6 +40,10 @@ def is_dense(tensor: Tensor) -> bool:
     return not tensor.numel() or all(stride == span for (stride, _), span in zip(dims, spans, strict=False))
 
 
+def is_misaligned(tensor: Tensor) -> bool:
+    return bool(tensor.storage_offset() * tensor.itemsize % 16)
+
+
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     """Unlike `contiguous`, it also sets the strides of dimensions of size one, which later layers read."""
     wanted = torch.empty(tensor.shape, device="meta", memory_format=memory_format).stride()

@@ -1,4 +1,4 @@
-"""Pads, pools, upsamplings, row norms and scans. They do without cuDNN, but many index with 32 bits."""
+"""Pads, pools, upsamplings, row norms, softmax and scans. They use no cuDNN, but many index with 32 bits."""
 
 from __future__ import annotations
 
@@ -52,6 +52,8 @@ class PerRow(Op):
 def _ops() -> Iterator[tuple[str, Op]]:
     for name in ("native_layer_norm", "rms_norm"):
         yield name, PerRow("layer_norm", "forward", uses_cudnn=False)
+    for name in ("softmax.int", "log_softmax.int"):
+        yield name, PerRow("softmax", "forward", "self", uses_cudnn=False)
     for name in ("cumsum", "cumprod", "logcumsumexp", "cummax", "cummin"):
         yield name, PerRow("scan", "forward", "self", uses_cudnn=False)
     for kind, patterns in torch_private.PER_PLANE.items():

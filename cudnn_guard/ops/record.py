@@ -67,7 +67,7 @@ def describe(op: Op, call: Call) -> str | None:
         "function": function,
         "arguments": {name: plain(name, value) for name, value in arguments.items()},
         "options": {name: plain(name, value) for name, value in _options(op, call).items()},
-        "gradients": plain("", incoming) if op.phase == "backward" or op.kind == "ctc" else None,
+        "gradients": plain("", incoming) if op.phase == "backward" or op.kind in ("ctc", "softmax") else None,
         "earlier_strides": attention.planned_strides(call) if op.uses_cudnn else None,
         "backends": next((names for word, names in _BACKENDS.items() if word in kernel), None),
         "cut": None if op.uses_cudnn or op.kind == "attention" else _longest_cut(op, call),

@@ -17,9 +17,9 @@ VARIABLES = (
 )
 
 _FUNCTIONS = (
-    r"(?:_?convolution|conv(?:_transpose)?\dd|(?:batch|instance|native_layer|rms|group)_norm|(?:cudnn_)?grid_sampler"
+    r"(?:_?convolution|conv(?:_transpose)?\dd|(?:batch|instance|native_layer|rms)_norm|(?:cudnn_)?grid_sampler"
     r"|ctc_loss|lstm|gru|rnn_tanh|rnn_relu|scaled_dot_product_attention|_?(?:[a-z]+_){1,2}(?:pad|pool)\dd\w*"
-    r"|_?upsample_\w+|cum(?:sum|prod|max|min)|logcumsumexp)(?:\.(?:input|data|padding|IntList|Tensor))?"
+    r"|_?upsample_\w+|cum(?:sum|prod|max|min)|logcumsumexp|(?:log_)?softmax)(?:\.(?:int|input|data|padding|IntList|Tensor))?"
 )
 _FLAGS = r"cudnn\.(?:benchmark|deterministic|allow_tf32)|cuda\.matmul\.allow_tf32"
 _DTYPES = r"b?float(?:16|32|64)|complex(?:32|64|128)|u?int(?:8|16|32|64)|bool"

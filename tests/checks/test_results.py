@@ -282,7 +282,7 @@ def test_a_known_bug_is_tied_to_its_versions(monkeypatch, compared, version, che
 def test_each_silent_bug_can_be_matched_and_tried():
     silent = [bug for bug in BUGS if bug.silent]
     assert silent and all(set(bug.needs) <= set(known_bugs.TESTS) for bug in silent)
-    assert {bug.trial for bug in silent} == set(TRIALS)
+    assert {bug.trial for bug in silent} - {None} == set(TRIALS)
 
 
 def test_the_fix_names_a_setting_that_is_known_to_give_garbage(monkeypatch):

@@ -145,8 +145,8 @@ def attention(draw):
         return F.scaled_dot_product_attention(query, key, value, mask, is_causal="causal" in masking, **options)
 
     case.title, case.module, case.fixed = f"attention ({masking})", Function(attend), masks
-    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
-    case.backends = draw.choice([(), (), (), (), *((each, SDPBackend.MATH) for each in others)])
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, *[SDPBackend.CUDNN_ATTENTION] * 3]
+    case.backends = draw.choice([(), (), (), *((each, SDPBackend.MATH) for each in others)])
     return case
 
 
@@ -191,7 +191,11 @@ def ctc(draw):
         given = given if on_host else [each.to(scores.device) for each in given]
         return F.ctc_loss(scores.log_softmax(2), *given, **options)
 
-    return Case("ctc", Function(loss), [torch.randn(steps, rows, classes)])
+    return Case(
+        f"ctc ({options}, {lengths}, {frames}, {dtype}, on the host: {on_host})",
+        Function(loss),
+        [torch.randn(steps, rows, classes)],
+    )
 
 
 def planes(draw):
@@ -208,6 +212,7 @@ def planes(draw):
             ("upsample", lambda x: F.interpolate(x, scale_factor=2, mode="nearest")),
             ("upsample", lambda x: F.interpolate(x, scale_factor=2, mode=linear)),
             ("layer_norm", lambda x: F.layer_norm(x, x.shape[1:])),
+            ("softmax", lambda x: x.log_softmax(1)),
             ("scan", lambda x: x.cumsum(1)),
         ]
     )
@@ -215,7 +220,7 @@ def planes(draw):
     return typed(draw, title, function, [torch.randn(rows, draw.choice([1, 3, 8][: 3 if rows < 99 else 1]), *sizes)])
 
 
-KINDS = {convolution: 30, norm: 16, rnn: 10, attention: 14, packed_attention: 1, grid_sample: 10, ctc: 7, planes: 12}
+KINDS = {convolution: 20, norm: 18, rnn: 10, attention: 12, packed_attention: 1, grid_sample: 10, ctc: 7, planes: 12}
 
 
 def laid_out(tensor, layout, draw):
@@ -262,7 +267,7 @@ class Tally:
 
 
 def try_seed(seed, device, tally):
-    """One layer, which gets the same shapes up to three times, in other layouts."""
+    """One layer, which gets the same shapes several times, in other layouts."""
     draw = random.Random(seed)
     torch.manual_seed(seed)
     case = draw.choices(list(KINDS), list(KINDS.values()))[0](draw)
@@ -271,11 +276,12 @@ def try_seed(seed, device, tally):
         weight.data = weight.data.to(case.dtype).float()
     moved = functools.partial(nn.Module.to, device=device, dtype=case.weights or dtype)
     module, layouts, incidents, lines = None, None, [], []
-    for _ in range(draw.choice([1, 2, 2, 3])):
-        # Attention gets one layout for all its inputs, as in a model, and half of the time only its gradient changes.
-        if layouts is None or draw.random() < 0.5:
+    for _ in range(draw.randint(3, 6)):
+        if layouts is None or draw.random() < 0.4:  # otherwise only the gradient's layout changes
             shared = draw.choice(LAYOUTS) if draw.random() < 0.7 else None
             layouts = [shared or draw.choice(LAYOUTS) for _ in case.inputs] + [draw.choice(LAYOUTS) for _ in case.fixed]
+            if "attention" in case.title and case.backends[:1] != (SDPBackend.CUDNN_ATTENTION,):
+                layouts = [each.replace("odd", "gaps") for each in layouts]  # on which torch's own kernels crash
             given = [each.to(case.dtype).to(device, dtype) for each in case.inputs] + [t.to(device) for t in case.fixed]
             given = [laid_out(*pair, draw) for pair in zip(given, layouts, strict=True)]
         inputs, fixed, layout = given[: len(case.inputs)], given[len(case.inputs) :], draw.choice(LAYOUTS)
@@ -305,13 +311,11 @@ def try_seed(seed, device, tally):
             found = error
         finally:
             logger.remove(sink)
-        if isinstance(expected, Exception) or isinstance(found, Exception):
-            error = expected if isinstance(expected, Exception) else found
-            is_ours = error is found and (
-                hasattr(found, "__notes__") or not _refuses(case, before, moved, given, grads)
-            )
+        bare = functools.partial(unguarded, case, moved, before, backends, inputs, fixed, grads)
+        if isinstance(error := expected if isinstance(expected, Exception) else found, Exception):
+            is_ours = error is found and (hasattr(error, "__notes__") or str(bare()) != str(error))
             tally.problems += [f"{call}: raised {error!r}"] if is_ours else []
-            tally.refused[f"{case.title}: {str(error)[:70]}"] += not is_ours
+            tally.refused[f"{case.title.partition(' (')[0]}: {str(error)[:70]}"] += not is_ours
             return
         tally.calls[case.title.partition(" (")[0]] += 1 + case.learns
         tolerance, off = TOLERANCES[case.dtype], distance(found, expected)
@@ -319,27 +323,35 @@ def try_seed(seed, device, tally):
         tally.problems += [f"{call}: {line}" for line in lines]
         for incident in incidents:
             kind = incident.error.partition(": they differ")[0][14:110]
-            tally.found[f"{title}, {incident.to_dict()['facts']['operation']['phase']}: {kind}"] += 1
-        if any("values" in each.error for each in incidents):
-            with backends(), contextlib.suppress(RuntimeError):
-                bare = distance(one_pass(case, moved(before), inputs, fixed, grads), expected)
-                tally.problems += [f"{call}: blamed, but off by {bare:.3g}"] if bare < tolerance / 4 else []
-                print(f"{call}: cuDNN is off by {bare:.3g}")
+            tally.found[
+                f"{case.title.partition(' (')[0]}, {incident.to_dict()['facts']['operation']['phase']}: {kind}"
+            ] += 1
+        # On a misaligned tensor, cuDNN may kill the context.
+        if any("values" in each.error and "aligned" not in each.error for each in incidents):
+            off = math.inf if isinstance(result := bare(), Exception) else distance(result, expected)
+            tally.problems += [f"{call}: blamed, but off by {off:.3g}"] if off < tolerance / 4 else []
+            print(f"{call}, {' '.join(str(case.module).split())}: cuDNN is off by {off:.3g}")
         del incidents[:], lines[:]
 
 
-def _refuses(case, module, moved, given, grads):
-    """Whether torch itself refuses the call, even without cuDNN."""
+def unguarded(case, moved, module, backends, *arguments):
+    """The result, or the error."""
     try:
-        with torch.backends.cudnn.flags(enabled=False):
-            one_pass(case, moved(module), given[: len(case.inputs)], given[len(case.inputs) :], grads)
-    except (RuntimeError, ValueError):
-        return True
-    return False
+        with backends():
+            return one_pass(case, moved(module), *arguments)
+    except (RuntimeError, ValueError) as error:
+        return error
+
+
+def warm_up(device):
+    """With GRAPH_JIT_ONLY, torch aborts if `grid_sample` is its first use of cuDNN."""
+    with contextlib.suppress(RuntimeError):
+        F.conv2d(torch.ones(1, 64, 8, 8, device=device), torch.ones(64, 64, 1, 1, device=device))
 
 
 def sweep(seeds, device="cuda"):
     tally = Tally()
+    warm_up(device)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for seed in seeds:

@@ -27,7 +27,7 @@ def test_a_healthy_gpu_is_clean():
     bugs, environment = {bug["name"]: bug["present"] for bug in report["known_bugs"]}, report["environment"]
     if environment["framework_version"].startswith("2.11") and environment["gpus"][0]["capability"] == [9, 0]:
         assert bugs["attention with a float32 mask"] and bugs["attention with low scores"]
-        assert bugs["one query with low scores"] is False and "known bugs" in report["summary"]
+        assert bugs["decoding with grouped heads"] is False and "known bugs" in report["summary"]
     assert environment["driver"]
     assert environment["cudnn_loaded"]
     assert environment["gpus"][0]["memory_free"]

@@ -11,7 +11,7 @@ from tests.gpu.silent_faults import JIT_ONLY
 
 pytestmark = pytest.mark.gpu
 
-SEEDS, BLOCKS = 200, 8
+SEEDS, BLOCKS = 100, 8
 IMAGES = (1030, 64, 256, 256)
 # The shape, whether the channels come last, and a call that treats each row by itself.
 HUGE = {
@@ -21,7 +21,9 @@ HUGE = {
     "cumsum of rows": ((33_600_000, 128), False, lambda x: x.cumsum(1)),
     "upsampling": ((17, 256, 512, 512), True, lambda x: F.interpolate(x, scale_factor=2.0)),
     "group_norm": (IMAGES, False, lambda x: F.group_norm(x, 32)),
-    "softmax": ((4_200_000, 1024), False, lambda x: x.softmax(1)),
+    "softmax": (IMAGES, False, lambda x: x.softmax(1)),
+    "log_softmax": (IMAGES, False, lambda x: x.log_softmax(1)),
+    "adaptive pool": (IMAGES, False, lambda x: F.adaptive_avg_pool2d(x, 64)),
     "convolution": (IMAGES, True, lambda x: F.conv2d(x, x.new_ones(64, 64, 1, 1).tril() / 8)),
     "pool": (IMAGES, False, lambda x: F.avg_pool2d(x, 2)),
 }

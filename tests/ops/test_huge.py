@@ -13,6 +13,7 @@ from tests.training import Guarding, both_forms
 CALLS = {
     "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:], x[0, 0], x[0, 1]),
     "cumsum": lambda x: x.cumsum(1),
+    "softmax": lambda x: x.log_softmax(1),
     "cummax": lambda x: x.cummax(-1),
     "upsample": lambda x: F.interpolate(x[None].contiguous(memory_format=torch.channels_last), scale_factor=2.0),
 }
@@ -21,7 +22,7 @@ CALLS = {
 @pytest.fixture(autouse=True)
 def _small_limit(monkeypatch):
     monkeypatch.setattr(operation, "MAX_INDEX", 100)
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.11.0"))
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
 
 
 class Overflowing(torch_private.DispatchMode):

@@ -102,6 +102,8 @@ def test_attention_with_dropout_stays_on_cudnn_with_corrected_arguments():
     assert backward(grad, bias.float())["attn_bias"].dtype == torch.half
     with pytest.raises(NotApplicable, match="dropout"):
         backward(grad, bias)
+    odd = torch.zeros(2, 5, 3, 16).half().transpose(1, 2)[..., 1:9].copy_(grad)
+    assert backward(odd, bias)["grad_out"].storage_offset() == 0
     torch.testing.assert_close(backward(grad.contiguous(), bias)["grad_out"], grad, check_stride=True)
 
 

@@ -91,8 +91,8 @@ def test_a_size_limit_is_compared_with_the_last_rows(run, word):
 
 def test_it_repeats_an_overflow_that_raises_nothing(run, monkeypatch):
     monkeypatch.setattr(operation, "MAX_INDEX", 100)
-    script = incident_of(lambda: torch.randn(60, 4).cumsum(1), contextlib.nullcontext()).repro_script()
-    assert "The fault repeats." in run(script, Overflowing("cumsum"))
+    script = incident_of(lambda: torch.randn(20, 3, 4).softmax(1), contextlib.nullcontext()).repro_script()
+    assert "The fault repeats." in run(script, Overflowing("softmax"))
 
 
 def test_a_fault_outside_any_operation_has_no_script(tmp_path, capsys):

@@ -30,6 +30,9 @@ class Trigger(enum.Enum):
     BACKWARD = enum.auto()
     MASK_TYPE = enum.auto()  # attention's mask has another type than its query
     GRADIENT_LAYOUT = enum.auto()  # attention's incoming gradient has other strides than in an earlier call
+    MISALIGNED = enum.auto()  # an argument of attention does not begin at a multiple of 16 bytes
+    INNER_DIM = enum.auto()  # it works along another dimension than the last
+    ADAPTIVE = enum.auto()
     OVER_2_31 = enum.auto()  # elements in a tensor; such a call is cut into chunks, and not compared
     OVER_2_32 = enum.auto()
 
@@ -50,7 +53,7 @@ class Bug:
     spared: tuple[Version, ...] = ()
     warn_ahead: bool = False  # torch does not avoid it, or not in every release, and it can pass unnoticed
     silent: str | None = None  # if it raises nothing: the message of the check that every matching call gets
-    trial: str | None = None  # and then the name under which `doctor` tries it
+    trial: str | None = None  # and then the name under which `doctor` tries it, unless that would kill the context
 
 
 BUGS = (
@@ -82,7 +85,7 @@ BUGS = (
         trial="attention with low scores",
     ),
     Bug(
-        "cuDNN", (9, 25, 1), (10,), "attention",  # seen in 9.25.1 and 9.26
+        "cuDNN", (9,), (10,), "attention",  # seen in 9.19, 9.25.1 and 9.26
         "attention with a query length of 1 gives NaN gradients if its scores are all very low",
         "Where its scores are so low, keep that attention off cuDNN.",
         "NVIDIA/cudnn-frontend#1072", needs=(Trigger.LENGTH_1, Trigger.BACKWARD), silent=NON_FINITE_VALUES,
@@ -103,6 +106,12 @@ BUGS = (
         trial="attention's gradient in two layouts",
     ),
     Bug(
+        "torch", (2, 4), (3,), "attention",  # seen in 2.11
+        "cuDNN's attention misreads a tensor that is not aligned to 16 bytes",
+        "Pass a copy of the slice, as from `x.clone()`.",
+        "tests/gpu/sweep.py", needs=(Trigger.MISALIGNED,), silent=WRONG_VALUES, trial="attention on an odd slice",
+    ),
+    Bug(
         "cuDNN", (8,), (10,), "ctc",  # seen in 9.19
         "the CTC loss ignores `zero_infinity` for an item that cannot emit one of its labels",
         "Targets of type int64 keep only this loss off cuDNN.",
@@ -116,16 +125,29 @@ BUGS = (
         "pytorch/pytorch#181555, #181600", needs=(Trigger.OVER_2_32,), silent=WRONG_VALUES, trial="huge layer norm",
     ),
     Bug(
-        "torch", (1,), (3,), "scan",
+        "torch", (1,), (2, 11), "scan",
         "`cumsum` and its kin are wrong beyond 2^32 elements",
-        "Cut the input along another dimension.",
+        "Upgrade torch to 2.11 or later.",
         "pytorch/pytorch#143486, #167086", needs=(Trigger.OVER_2_32,), silent=WRONG_VALUES, trial="huge cumsum",
     ),
     Bug(
-        "torch", (1,), (3,), "upsample",
-        "upsampling can leave its output unwritten beyond 2^31 elements",
-        "Cut the input along the batch or the channels.",
-        "pytorch/pytorch#129118, #141831", needs=(Trigger.OVER_2_31,), silent=WRONG_VALUES, trial="huge upsampling",
+        "torch", (1,), (2, 11), "upsample",
+        "upsampling can leave its output unwritten beyond 2^32 elements",
+        "Upgrade torch to 2.11 or later.",
+        "pytorch/pytorch#129118, #141831", needs=(Trigger.OVER_2_32,), silent=WRONG_VALUES, trial="huge upsampling",
+    ),
+    Bug(
+        "torch", (1,), (3,), "softmax",  # seen in 2.11, as the next was
+        "softmax along an inner dimension gives wrong gradients beyond 2^32 elements",
+        "Cut the input along the batch.",
+        "tests/gpu/test_sweep.py", needs=(Trigger.INNER_DIM, Trigger.OVER_2_32), silent=WRONG_VALUES,
+        trial="huge softmax",
+    ),
+    Bug(
+        "torch", (1,), (3,), "pool",
+        "the backward pass of adaptive average pooling can write out of bounds beyond 2^31 elements",
+        "Cut the input along the batch.",
+        "tests/gpu/test_sweep.py", needs=(Trigger.ADAPTIVE, Trigger.BACKWARD, Trigger.OVER_2_31), silent=WRONG_VALUES,
     ),
     Bug(
         "torch", (2, 9), (2, 10), "convolution",

@@ -56,6 +56,10 @@ def _two_layouts(torch: Any) -> Any:
     return _attention(torch, inputs, None, [grad.transpose(1, 2).contiguous().transpose(1, 2), grad])
 
 
+def _odd_slice(torch: Any) -> Any:
+    return _attention(torch, list(_random(torch, 3, 2, 1, 191, 72)[..., 1:33]))
+
+
 def _decoding(torch: Any) -> Any:
     """The reports name no one length."""
     calls = ([_random(torch, 64, 28, 1, 128), *_random(torch, 2, 64, 4, n, 128)] for n in (257, 513, 1025))
@@ -89,6 +93,14 @@ def _cumsum(torch: Any) -> Any:
     return _last_rows(lambda rows: rows.cumsum(1), _random(torch, 131100, 2, 16384))
 
 
+def _softmax(torch: Any) -> Any:
+    def gradient(rows: Any) -> Any:
+        return torch.autograd.grad(rows.requires_grad_().softmax(1), rows, rows.detach())[0]
+
+    images = _random(torch, 1030, 64, 256, 256)
+    return [gradient(images.detach())[-1:].clone()], [gradient(images[-1:])]
+
+
 def _upsampling(torch: Any) -> Any:
     images = _random(torch, 17, 512, 512, 256).permute(0, 3, 1, 2)
     return _last_rows(lambda rows: torch.nn.functional.interpolate(rows, scale_factor=2.0), images)
@@ -99,11 +111,13 @@ TRIALS = {
     "one query with low scores": Trial(lambda torch: _low_scores(torch, 1, 128)),
     "attention with a float32 mask": Trial(_float32_mask),
     "attention's gradient in two layouts": Trial(_two_layouts),
+    "attention on an odd slice": Trial(_odd_slice),
     "decoding with grouped heads": Trial(_decoding, 6),
     "CTC loss with zero_infinity": Trial(_ctc),
     "large 3-D convolution": Trial(_convolution_3d, 16),
     "huge layer norm": Trial(_layer_norm, 18),
     "huge cumsum": Trial(_cumsum, 18),
+    "huge softmax": Trial(_softmax, 36),
     "huge upsampling": Trial(_upsampling, 12),
 }
 
