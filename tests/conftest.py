@@ -1,3 +1,4 @@
+import os
 import threading
 
 import pytest
@@ -6,6 +7,11 @@ from loguru import logger
 
 from cudnn_guard import torch_private
 from cudnn_guard.state import threads
+
+
+def pytest_configure():
+    """Hundreds of processes import the package, and each would compile it anew."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 def pytest_collection_modifyitems(items):

@@ -14,6 +14,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
 from cudnn_guard.engine import cache, retry, scope
 from cudnn_guard.engine.scope import Scope, thread_state
+from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels import backward_op_guard
 from cudnn_guard.levels.operation import OpTarget
@@ -21,40 +22,43 @@ from cudnn_guard.memory import watch
 from cudnn_guard.ops import operation, registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
+from cudnn_guard.ops.pairwise import Pairwise
 from cudnn_guard.state.effects import known
 from cudnn_guard.state.effects.known import Role
 from cudnn_guard.state.model_call import ModelCall
+from cudnn_guard.state.weak import WeakIdDict
+
+_checkpointed: WeakIdDict[int] = WeakIdDict()  # by model call: the largest pairwise operation that has run whole
 
 
 def add_kernels() -> None:
     for name, op in registry.OPS.items():
         if (aten_op := torch_private.aten(name)) is not None:
-            kernel = _backward_kernel if op.phase == "backward" else _forward_kernel
-            guarded = functools.partial(kernel, op, name, registry.argument_names(name, aten_op))
+            forward: Callable[..., Any] = _pairwise_kernel if isinstance(op, Pairwise) else _forward_kernel
+            kernel = _backward_kernel if op.phase == "backward" else forward
+            guarded = functools.partial(_with_call, kernel, op, name, registry.argument_names(name, aten_op))
             is_convolution = op.kind == "convolution"
             torch_private.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
 
 
 @frames.hidden
-def _forward_kernel(
-    op: Op,
-    name: str,
-    names: tuple[str, ...],
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
-    current = scope.current()
+def _with_call(kernel: Callable[[Op, Call], Any], op: Op, name: str, names: tuple[str, ...], *given: Any) -> Any:
+    function, args, kwargs = given
+    return kernel(op, Call(function, args, kwargs, names, name))
+
+
+def _forward_kernel(op: Op, call: Call) -> Any:
+    current, args = scope.current(), call.args
     if current is None or getattr(args[0], "is_meta", False) or torch_private.is_tracing():
-        return function(*args, **kwargs)
+        return call()
     if op.only_when_huge and args[0].numel() <= operation.MAX_INDEX:
-        return function(*args, **kwargs)
+        return call()
     model_call = thread_state.call
     if current.is_settled if model_call is None else _is_settled(model_call, current):
-        return _run_plainly(op, Call(function, args, kwargs, names, name), current)
+        return _run_plainly(op, call, current)
     if model_call is not None and op.uses_cudnn and not (model_call.warmed_up or model_call.calls_ops_itself):
         model_call.calls_ops_itself = _is_called_by_the_program()
-    target = OpTarget(op, Call(function, args, kwargs, names, name), current, current.latest_model())
+    target = OpTarget(op, call, current, current.latest_model())
     visit = schedule.visit_of(model_call)
     result = target.run(visit)
     planned = id(target.owner) in cache.owners
@@ -69,22 +73,36 @@ def _forward_kernel(
     return result
 
 
-def _backward_kernel(
-    op: Op,
-    name: str,
-    names: tuple[str, ...],
-    function: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-) -> Any:
+def _pairwise_kernel(op: Pairwise, call: Call) -> Any:
+    current = scope.current()
+    may_cut = current is not None and current.settings.allows("split_batch") and not health.is_capturing()
+    if not may_cut or torch_private.is_tracing() or not op.can_be_cut(call):
+        with torch_private.intercepting_ops(True):  # for the backend's own operation
+            return call()
+    return _forward_kernel(op, call.through(functools.partial(_whole, op)))
+
+
+def _whole(op: Pairwise, call: Call) -> Any:
+    """Under `checkpoint`, a plan would also cut the recomputation of an earlier call as large, which has run whole."""
+    if not (torch.is_grad_enabled() and torch_private.saves_are_hooked()):
+        return op.on_the_gpu_alone(call)
+    owner = thread_state.call or scope.current()
+    if torch_private.in_backward() or op.size(call) <= (_checkpointed.get(owner) or 0):
+        return call()
+    result = op.on_the_gpu_alone(call)
+    _checkpointed.put(owner, op.size(call))
+    return result
+
+
+def _backward_kernel(op: Op, call: Call) -> Any:
     guard = backward_op_guard.of_running_node()
     current = guard.saved.scope() if guard else scope.current()
     if current is None or torch_private.is_tracing():
-        return function(*args, **kwargs)
+        return call()
     if guard is None and current.is_settled:
-        return _run_plainly(op, Call(function, args, kwargs, names, name), current)
+        return _run_plainly(op, call, current)
     model = guard.saved.model() if guard and guard.saved.model else current.latest_model()
-    target = OpTarget(op, Call(function, args, kwargs, names, name), current, model, guard.weight if guard else None)
+    target = OpTarget(op, call, current, model, guard.weight if guard else None)
     return target.run(guard.visit if guard else schedule.visit_in_backward(model, torch_private.in_compiled_backward()))
 
 

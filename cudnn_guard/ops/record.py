@@ -17,6 +17,7 @@ from cudnn_guard.ops import attention, layout, precision, rnn
 from cudnn_guard.ops.axes import Dim
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
+from cudnn_guard.ops.pairwise import Pairwise
 from cudnn_guard.reporting.repro import VARIABLES
 from cudnn_guard.state import tensors, trees
 
@@ -37,7 +38,8 @@ _BACKENDS = {
 
 def describe(op: Op, call: Call) -> str | None:
     """JSON text; None for a call that cannot be made without its values, as one on packed or jagged tensors."""
-    if not all(map(tensors.is_plain, call.tensors())) or (forward := _forward(op, call)) is None:
+    is_plain = all(map(tensors.is_plain, call.tensors()))
+    if not is_plain or isinstance(op, Pairwise) or (forward := _forward(op, call)) is None:  # those only lack memory
         return None
     (function, arguments), device = forward, call.tensors()[0].device.type
     learns = op.phase != "forward" or bool(call["compute_log_sumexp"])
