@@ -24,7 +24,6 @@ from cudnn_guard.ops import layout
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.state.model_call import ModelCall
-from cudnn_guard.state.module_index import is_due
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 SHARE = 0.01  # of the time, for signatures beyond a layer's first
@@ -113,7 +112,6 @@ class History:
         self.passed: dict[int, object] = {}  # those that have ever been right, with the first such visit
         self.is_watched = False  # whether each new input is intercepted, budget or not
         self.latest: Visit | None = None  # of the latest pass, if that was intercepted
-        self.calls = 0
         self.turns: dict[Hashable, Turn] = {}  # by the modes of a pass
         self._allowance, self._since = ALLOWANCE, time.monotonic()
         self._cost = 0.0  # of the latest pass that was granted time
@@ -185,10 +183,9 @@ def begin(call: ModelCall, compares: bool) -> bool:
     modes = (call.modes, _flags(), _first_weight(call), *map(_form, inputs))
     key = (modes, call.signature)
     shape, history.latest = history.shapes.get(key), None
-    history.calls += 1
     turn = history.turns.get(call.modes) or history.turns.setdefault(call.modes, Turn())
     has_turn, risky = compares and turn.begins(), shape is not None and shape.risky
-    is_new = shape is None or shape.is_open or (history.calls >= _FIRST_SPOT_CHECK and is_due(history.calls))
+    is_new = shape is None or shape.is_open or (call.is_examined and call.index.history.calls >= _FIRST_SPOT_CHECK)
     granted = compares and (is_new or risky or has_turn) and (modes not in history.modes or history.has_time())
     if not (granted or risky or has_turn or (is_new and history.is_watched)) or compiled.is_scripted(call):
         return False
