@@ -102,7 +102,7 @@ def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit:
     is_idle, visit = visit is schedule.IDLE, None if visit is schedule.IDLE else visit
     if visit is not None:
         visit.shape.phases.add(op.phase)
-    if not _can_check(op, call) or health.is_capturing() or (visit is None and get_worker_info() is not None):
+    if not _can_check(op, call) or health.is_capturing() or get_worker_info() is not None:
         return None
     history, signature = schedule.history_of(owner), schedule.signature(call)
     entry = hash((signature, op.kind, layer if history.era else None))

@@ -12,7 +12,7 @@ from torch import nn
 from cudnn_guard import safe_cudnn, torch_private
 from cudnn_guard.checks import comparison, operation, schedule
 from tests.checks.test_references import Spoiling
-from tests.training import Guarding, both_forms
+from tests.training import SLICES, Guarding, Tripwire, both_forms
 
 CHECK_SECONDS = 0.02
 
@@ -70,6 +70,15 @@ def test_a_fault_that_comes_late_is_found(clock, form, name):
             results = [step() for _ in range(8)]
     assert [(each.cause, each.remedy) for each in guarding.incidents] == [("cudnn_bug", "disable_cudnn")] * 3
     torch.testing.assert_close(results[-1], bare())
+
+
+def test_a_turn_does_not_make_micro_batches_start_over(clock):
+    model, x, wire = layers(), torch.randn(4, 2, 5), Tripwire(max_batch=2)
+    with wire.on(model[1]), safe_cudnn(remedies=SLICES), torch.no_grad():
+        model(x)
+        fired, clock.checked, clock.now = wire.fired, [], 600.0
+        model(x)
+    assert clock.checked and wire.fired == fired > 0
 
 
 def test_a_rare_call_has_its_turn_too(clock):
