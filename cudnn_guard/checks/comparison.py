@@ -95,7 +95,7 @@ def _compare(reference: Reference, outputs: Outputs, has_passed: bool) -> Outcom
         return _outcome(reference, outputs, suspects, "the reference")
     blamed = [n for n, gap in suspects.items() if gap.difference > _CLEARLY * theirs[n].difference]
     both_off = {n: min(gap, theirs[n]) for n, gap in suspects.items() if n not in blamed}
-    if has_passed and _wrong_share(reference, outputs, both_off, _CLEARLY):
+    if has_passed and reference.outvotes_both and _wrong_share(reference, outputs, both_off, _CLEARLY):
         return Outcome(fault=WRONG_EVERYWHERE)
     outcome = _outcome(reference, outputs, {n: direct[n] for n in blamed}, "a run without cuDNN")
     # Where both kernels contradict the reference from the start, it may have misunderstood the call.

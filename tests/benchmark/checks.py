@@ -26,13 +26,18 @@ def first_step(budget):
 
 
 def changing_shapes(budget):
+    yield "ResNet-50 training, batch 32, 16 sizes in turn", share_of_the_checks(32, range(224, 160, -4), budget)
+    yield "ResNet-50 training, batch 256, one size", share_of_the_checks(256, [224], budget)
+
+
+def share_of_the_checks(rows, lengths, budget):
     """The checks are few and far between, so they are timed themselves, with their waits for the GPU.
 
     cuDNN has planned for each size already, which leaves the checks the largest share.
     """
-    work, spent, verdict = workloads.resnet(32), [], OpCheck._verdict
+    work, spent, verdict = workloads.resnet(rows), [], OpCheck._verdict
     x, y = work.batch
-    sizes = [(x[:, :, :size, :size].contiguous(memory_format=torch.channels_last), y) for size in range(224, 160, -4)]
+    sizes = [(x[:, :, :size, :size].contiguous(memory_format=torch.channels_last), y) for size in lengths]
     for batch in sizes:
         work.backward(*batch)
     batches = itertools.cycle(sizes)
@@ -49,8 +54,7 @@ def changing_shapes(budget):
     with mock.patch.object(OpCheck, "_verdict", timed):
         while total < 15 * budget:
             total += seconds(step)
-    figures = {"run_s": total, "checks": len(spent), "checks_s": sum(spent), "share": sum(spent) / total}
-    yield "ResNet-50 training, batch 32, 16 sizes in turn", figures
+    return {"run_s": total, "checks": len(spent), "checks_s": sum(spent), "share": sum(spent) / total}
 
 
 def options(budget):

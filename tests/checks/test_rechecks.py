@@ -11,6 +11,7 @@ from torch import nn
 
 from cudnn_guard import safe_cudnn, torch_private
 from cudnn_guard.checks import comparison, operation, schedule
+from tests.checks.layers import Function
 from tests.checks.test_references import Spoiling
 from tests.training import SLICES, Guarding, Tripwire, both_forms
 
@@ -118,6 +119,18 @@ def test_a_result_that_is_wrong_without_cudnn_too_is_raised(clock, form):
             with AlwaysWrong(), pytest.raises(RuntimeError, match="with and without cuDNN"):
                 step()
     assert [(each.cause, each.recovered) for each in guarding.incidents] == [("hardware", False)] * 2
+
+
+def test_values_that_no_kernel_gets_right_are_no_hardware_fault(clock):
+    torch.manual_seed(0)
+    attention, ctc = Function(F.scaled_dot_product_attention), Function(F.ctc_loss)
+    (query, key, value), labels = torch.randn(3, 1, 2, 32, 64), (torch.tensor([1, 2]), [32, 32], [1, 1])
+    with safe_cudnn() as guard:
+        for offset in (0, 1000):
+            attention(query + offset, key / 1000 + offset, value)
+            ctc(query[0].transpose(0, 1).log_softmax(2) + offset, *labels)
+            clock.now += 600
+    assert len(clock.checked) == 4 and not guard.incidents
 
 
 def test_a_mode_that_changes_results_from_the_start_is_no_fault(clock):

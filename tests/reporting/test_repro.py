@@ -103,8 +103,8 @@ def test_a_fault_outside_any_operation_has_no_script(tmp_path, capsys):
 
 
 def test_the_command_writes_a_script_that_needs_only_torch(tmp_path, capsys):
-    incident = incident_of(convolution, inject("no_engine"), report_dir=tmp_path)
-    assert main(["repro", str(next(tmp_path.iterdir()))]) == 0
+    incident = incident_of(lambda: one_pass("masked attention"), inject("no_engine"), report_dir=tmp_path)
+    assert main(["repro", str(min(tmp_path.iterdir()))]) == 0
     script = capsys.readouterr().out
     assert script == incident.repro_script() and "import cudnn_guard" not in script
     printed = subprocess.run([sys.executable, "-I", "-"], input=script, capture_output=True, text=True, check=True)

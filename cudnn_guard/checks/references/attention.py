@@ -63,12 +63,16 @@ class _Attention(Reference):
     def _scale(self) -> float:
         return float(self.call["query"].shape[-1] ** -0.5 if self.call["scale"] is None else self.call["scale"])
 
-    def _probabilities(self, heads: Heads, query: Tensor, key: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    def _probabilities(
+        self, heads: Heads, query: Tensor, key: Tensor, rounded: Rounding
+    ) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """For some query rows; and which of these are padding."""
         call, columns = self.call, key.shape[-2]
         bias = call["attn_mask"] if call["attn_bias"] is None else call["attn_bias"]
         for (rows,) in tiles(query.shape[3:4], 2 * query.shape[:3].numel() * columns, self.tile):
             scores = (query[..., rows, :] @ key.mT).mul_(self._scale())
+            if (moved := rounded(scores)) is not scores:  # even float32 rounds the scores of a diverging run too much
+                scores.lerp_(moved, 2**-12)
             if bias is not None:
                 scores += self._view(bias.expand(*call["query"].shape[:3], columns), heads)[..., rows, :]
             if call["is_causal"]:
@@ -93,7 +97,7 @@ class Forward(_Attention):
     def _pairs(self, outputs: Outputs, rounded: Rounding) -> Iterator[Pair]:
         for heads in self._heads():
             query, key, value = (self._view(self.call[name], heads).float() for name in ("query", "key", "value"))
-            for rows, probabilities, padding in self._probabilities(heads, query, key):
+            for rows, probabilities, padding in self._probabilities(heads, query, key, rounded):
                 yield 0, self._view(outputs[0], heads)[..., rows, :] * ~padding, rounded(probabilities) @ value
 
 
@@ -109,7 +113,7 @@ class Backward(_Attention):
             query, key, value, grad, output = (self._view(self.call[name], heads).float() for name in names)
             query_grad, key_grad, value_grad = (self._view(each, heads) for each in outputs)
             for_key, for_value = torch.zeros_like(key), torch.zeros_like(value)
-            for rows, probabilities, padding in self._probabilities(heads, query, key):
+            for rows, probabilities, padding in self._probabilities(heads, query, key, rounded):
                 incoming = grad[..., rows, :]
                 incoming = incoming.masked_fill(padding & (incoming != 0), math.nan)  # then nothing can be expected
                 mean = (incoming * rounded(output[..., rows, :])).sum(-1, keepdim=True)

@@ -16,6 +16,8 @@ from cudnn_guard.ops.operation import Op
 class Loss(Reference):
     """cuDNN computes the gradient in the forward pass, so that counts as an output."""
 
+    outvotes_both = False  # torch's own kernel does not normalise its input, and the lengths decide which one runs
+
     def __init__(self, op: Op, call: Call) -> None:
         super().__init__(op, call)
         self._learns = torch.is_grad_enabled() and call["log_probs"].requires_grad

@@ -23,6 +23,7 @@ class Reference:
     """The expected outputs of one call. It is made before the call, since that may change its arguments."""
 
     can_run_twice = True
+    outvotes_both = True  # whether it is right where the results with and without cuDNN both differ from it
 
     def __init__(self, op: Op, call: Call) -> None:
         self.op, self.tile = op, TILE

@@ -124,8 +124,9 @@ TRIALS = {
 
 def attempt(torch: Any, trial: Trial) -> "dict[str, Any]":
     """The fields of a `Check`, which is "wrong" if this machine has the bug."""
-    if trial.gib and (not hasattr(torch.cuda, "mem_get_info") or torch.cuda.mem_get_info()[0] < trial.gib * 2**30):
-        return {"status": "skipped", "detail": f"needs {trial.gib} GiB of free memory"}
+    free, total = torch.cuda.mem_get_info() if trial.gib else (0, 0)
+    if free < trial.gib * 2**30 * (1 if free > 0.9 * total else 2):  # another job on the card keeps half of its room
+        return {"status": "skipped", "detail": f"needs {trial.gib} GiB of an idle GPU, or twice that free"}
     torch.manual_seed(0)
     found, expected = trial.run(torch)
     share = probes.difference([each.float() for each in found], [each.float() for each in expected])
