@@ -969,6 +969,7 @@ PER_PLANE = {  # with the rank of a plane left open
 CUDNN_RNN = "_cudnn_rnn"
 FLATTEN_RNN_WEIGHTS = "_cudnn_rnn_flatten_weight"
 CTC = "_ctc_loss"
+ctc_uses_cudnn: Callable[..., bool] = aten("_use_cudnn_ctc_loss.Tensor") or (lambda *_: True)
 CONVOLUTION = "_convolution"  # what traced and scripted models call
 ASSERTIONS = ("_assert_async",)
 ITEM = "_local_scalar_dense"

@@ -247,6 +247,14 @@ def test_every_kind_of_pad_pool_and_upsampling_is_there():
     assert private.argument_names(private.aten(private.FLASH_VARLEN))[3:5] == ("cum_seq_q", "cum_seq_k")
 
 
+def test_torch_says_whether_a_ctc_loss_goes_to_cudnn():
+    assert torch_private.argument_names(torch_private.ctc_uses_cudnn)[2:] == (
+        "input_lengths",
+        "target_lengths",
+        "blank",
+    )
+
+
 def test_the_packed_log_sum_exp():
     """tests/gpu/test_substitutes.py gives it to cuDNN."""
     assert private.as_cudnn_packs_it(torch.zeros(2, 5)).shape in ((2, 5), (5, 2, 1))
