@@ -7,6 +7,7 @@ from functools import cache
 
 import torch
 
+from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.tables.bugs import BUGS, Bug, Trigger
 from cudnn_guard.diagnosis.versions import parse, parse_cudnn
 from cudnn_guard.ops import attention, operation
@@ -33,6 +34,7 @@ TESTS: dict[Trigger, Callable[[Op, Call], bool]] = {
     Trigger.INPUT_3D: lambda op, call: call["weight"].dim() == 5 and call["weight"].shape[2:].numel() > 1,
     Trigger.HALF_TILE: _has_half_a_tile,
     Trigger.ZERO_INFINITY: lambda op, call: bool(call["zero_infinity"]),
+    Trigger.SHORT_ITEM: lambda op, call: call["log_probs"].is_cuda and torch.is_tensor(call["input_lengths"]),
     Trigger.BACKWARD: lambda op, call: op.phase == "backward",
     Trigger.LENGTH_1: lambda op, call: (call["max_q"] or call["query"].shape[-2]) == 1,
     Trigger.SM_10_OR_11: _is_on_blackwell,
@@ -40,7 +42,7 @@ TESTS: dict[Trigger, Callable[[Op, Call], bool]] = {
     Trigger.GRADIENT_LAYOUT: lambda op, call: attention.planned_strides(call) is not None,
     Trigger.MISALIGNED: lambda op, call: call[op.input].is_cuda and bool(attention.misaligned(call)),
     Trigger.INNER_DIM: lambda op, call: call["dim"] not in (-1, call[op.input].dim() - 1),
-    Trigger.ADAPTIVE: lambda op, call: "adaptive_avg_pool2d" in call.name,
+    Trigger.ADAPTIVE: lambda op, call: "adaptive" in call.name and "2d" in call.name,
     Trigger.OVER_2_31: lambda op, call: op.size(call) > operation.MAX_INDEX,
     Trigger.OVER_2_32: lambda op, call: op.size(call) // 2 > operation.MAX_INDEX,
 }
@@ -55,12 +57,18 @@ def is_spared(bug: Bug, call: Call) -> bool:
     """For this once: the same layer may get another mask for a batch with padding."""
     if Trigger.MASK_TYPE in bug.needs:  # zeros read the same in any type
         return not call["attn_bias"].any()
+    if Trigger.SHORT_ITEM in bug.needs:
+        scores, lengths = call["log_probs"], call["input_lengths"]
+        is_short = scores.requires_grad and torch.is_grad_enabled() and bool((lengths < len(scores)).any())
+        return not (is_short and torch_private.ctc_uses_cudnn(*call.args[:4], call["blank"] or 0))
     return Trigger.HALF_TILE in bug.needs and bool(call["is_causal"]) and call["query"].shape[2] <= call["key"].shape[2]
 
 
 def must_not_run(op: Op, call: Call) -> bool:
-    """Whether a matching call could kill the context, or would draw dropout masks that nothing can compare."""
-    return op.kind == "attention" and (attention.stays_on_cudnn(call) or TESTS[Trigger.MISALIGNED](op, call))
+    """Whether a matching call could kill the context, or has dropout masks or unwritten memory, which never compare."""
+    if op.kind != "attention":
+        return op.kind == "ctc"
+    return attention.stays_on_cudnn(call) or TESTS[Trigger.MISALIGNED](op, call)
 
 
 def refuse_if_too_large(op: Op, call: Call) -> None:

@@ -84,7 +84,8 @@ class OpCheck:
     def _verdict(self, reference: Reference, result: Any) -> comparison.Outcome:
         if self.charge and (given := self.call[self.op.input]).is_cuda:  # the program's own work is not the cost
             torch.cuda.current_stream(given.device).synchronize()
-        has_passed = self.compares and self.history.passed.get(self.signature, self.visit) is not self.visit
+        is_known = self.history.passed.get(self.signature, self.visit) is not self.visit
+        has_passed = is_known and self.compares and self.bug is None  # a known bug may read memory that changes
         start = time.monotonic()
         try:
             return comparison.judge(reference, self.call, result, self.compares, has_passed)
@@ -102,6 +103,7 @@ def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit:
     is_idle, visit = visit is schedule.IDLE, None if visit is schedule.IDLE else visit
     if visit is not None:
         visit.shape.phases.add(op.phase)
+        visit.shape.risky |= op.skips_cudnn(call)
     if not _can_check(op, call) or health.is_capturing() or get_worker_info() is not None:
         return None
     history, signature = schedule.history_of(owner), schedule.signature(call)

@@ -42,7 +42,8 @@ class OpTarget(Target):
 
     def __init__(self, op: Op, call: Call, scope: Scope, model: Module | None, weight: Tensor | None = None) -> None:
         """A layer is known by its weight. One that has none, or computes it anew, is known by its model and shapes."""
-        if flags.layers_off.overrides_user and op.heeds_flag():  # an outer level's plan has turned cuDNN off
+        is_off = flags.layers_off.overrides_user and op.heeds_flag()  # by an outer level's plan
+        if is_off or op.skips_cudnn(call):
             call = call.through(op.without_cudnn)
         self.op, self.call, self.scope, self.model = op, call, scope, model
         weight = op.weight(call) if weight is None else weight

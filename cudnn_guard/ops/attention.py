@@ -18,6 +18,7 @@ from cudnn_guard.ops import layout
 from cudnn_guard.ops.axes import MAX_GRID, Axis, Dim
 from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
+from cudnn_guard.state import tensors
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.weak import put_bounded
 
@@ -69,10 +70,13 @@ class CudnnAttention(Attention):
     def describe_substitute(self, call: Call) -> str:
         return "with its arguments as cuDNN expects them" if stays_on_cudnn(call) else "without cuDNN"
 
+    def skips_cudnn(self, call: Call) -> bool:
+        return not call["query"].numel() and not _is_packed(call) and tensors.is_plain(call["query"])
+
     def substitute(self, call: Call) -> Any:
         if stays_on_cudnn(call):
             return _corrected(call)()
-        if call["dropout_p"]:
+        if call["dropout_p"] and call["query"].numel():
             raise NotApplicable("only cuDNN knows the dropout masks of this attention")
         call = _aligned(call, "attn_bias")
         inputs = [call[name] for name in ("query", "key", "value")]
@@ -162,7 +166,7 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     backends, arguments = torch.backends.cuda, (query, key, value, bias, 0.0, bool(call["is_causal"]))
     params = backends.SDPAParams(*arguments, *([False] if torch.__version__ >= "2.5" else []))
     is_fused = backends.can_use_flash_attention(params) or backends.can_use_efficient_attention(params)
-    if is_fused and max(query.shape[:2]) <= MAX_GRID:
+    if is_fused and query.numel() and max(query.shape[:2]) <= MAX_GRID:
         try:
             return F.scaled_dot_product_attention(*arguments, scale=call["scale"]).to(dtype)
         except RuntimeError as error:
@@ -182,8 +186,8 @@ def _attend(call: Call, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
 def _rows(call: Call) -> list[slice]:
     """The query's rows, in spans whose scores fit."""
     batch, heads, rows, _ = call["query"].shape
-    step = max(1, _MAX_SCORES // (batch * heads * call["key"].shape[2]))
-    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
+    step = max(1, _MAX_SCORES // max(1, batch * heads * call["key"].shape[2]))
+    return [slice(start, min(start + step, rows)) for start in range(0, rows or 1, step)]
 
 
 def _mask(call: Call, span: slice) -> Tensor:

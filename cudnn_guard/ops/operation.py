@@ -108,6 +108,10 @@ class Op:
         """With the flag off, most operations choose another backend by themselves."""
         return call()
 
+    def skips_cudnn(self, call: Call) -> bool:
+        """Whether cuDNN's kernel returns nothing at all for this call."""
+        return False
+
     def heeds_flag(self) -> bool:
         """Whether `cudnn.enabled` sends it to kernels that give other types or strides."""
         return False

@@ -99,6 +99,26 @@ def ctc_with_an_impossible_item(guarding):
             assert distance(guarded(batch.cuda()), step(batch)) < 1e-3
 
 
+def ctc_with_a_shorter_item(guarding):
+    """It comes after batches of full length, with its lengths on either device."""
+    scores = torch.randn(64, 2, 6)
+
+    def step(model, scores, frames, device):
+        rest = [torch.tensor(values, dtype=torch.int32, device=device) for values in ([1, 2, 3], frames, [2, 1])]
+        freed = [torch.ones_like(scores) for _ in range(16)]
+        del freed
+        return with_gradients(lambda x: model(x.log_softmax(2), *rest), scores)
+
+    guarded = guarding.wrap(step)
+    for device in ("cpu", "cuda"):
+        model = Function(lambda *given: F.ctc_loss(*given, reduction="sum"))
+        with guarding.block():
+            for frames in (*[[64, 64]] * 5, [64, 20], [30, 64]):
+                assert (
+                    distance(guarded(model, scores.cuda(), frames, device), step(model, scores, frames, "cpu")) < 1e-3
+                )
+
+
 def attention_with_a_float32_mask(guarding, wrap=lambda model: model, dtype=torch.half):
     layer, x = nn.MultiheadAttention(256, 4), torch.randn(48, 2, 256)
     mask = nn.Transformer.generate_square_subsequent_mask(48)

@@ -181,7 +181,7 @@ def grid_sample(draw):
 def ctc(draw):
     rows, steps, classes = draw.randint(1, 5), draw.choice([9, 63, 64, 65, 129]), draw.choice([3, 28])
     lengths = [draw.randint(draw.choice([0, 1, 1, 1]), steps // 2) for _ in range(rows)]
-    frames = [steps if draw.random() < 0.9 else steps - 1 for _ in range(rows)]
+    frames = [steps if draw.random() < 0.8 else steps - 1 for _ in range(rows)]
     dtype, on_host = draw.choice([torch.int32] * 4 + [torch.int64]), draw.random() < 0.5
     options = {"reduction": draw.choice(["mean", "sum", "none"]), "zero_infinity": draw.random() < 0.5}
     targets = torch.randint(1, classes, (sum(lengths),), dtype=dtype)
@@ -243,6 +243,8 @@ def one_pass(case, module, inputs, fixed, grads):
     """The outputs, the gradients and the running statistics. `grads(outputs)` gives the incoming gradients."""
     leaves, is_exact = [each.detach().requires_grad_(case.learns) for each in inputs], inputs[0].itemsize == 8
     autocast = torch.autocast(inputs[0].device.type, case.dtype) if case.autocast and not is_exact else None
+    freed = [torch.full_like(inputs[0], 100) for _ in range(8)]  # what unwritten memory then holds
+    del freed
     with autocast or contextlib.nullcontext(), torch.set_grad_enabled(case.learns):
         outputs = trees.tensors(module(*leaves, *fixed))
     leaves += module.parameters()
@@ -252,7 +254,8 @@ def one_pass(case, module, inputs, fixed, grads):
 
 def distance(found, expected):
     """The largest difference, as a share of a tensor's largest value, or of 1 where a sum cancels."""
-    assert [each.shape for each in found] == [each.shape for each in expected]
+    if [each.shape for each in found] != [each.shape for each in expected]:
+        return math.inf
     pairs = [(a, b, b.abs() < torch.finfo(a.dtype).max / 2) for a, b in zip(found, expected, strict=True) if a.numel()]
     shares = [(a - b).abs().where(fits, 0).max() / b.abs().where(fits, 0).max().clamp(1) for a, b, fits in pairs]
     return float(torch.stack(shares).nan_to_num(math.inf, math.inf).max()) if shares else 0.0
@@ -276,7 +279,7 @@ def try_seed(seed, device, tally):
         weight.data = weight.data.to(case.dtype).float()
     moved = functools.partial(nn.Module.to, device=device, dtype=case.weights or dtype)
     module, layouts, incidents, lines = None, None, [], []
-    for _ in range(draw.randint(3, 6)):
+    for _ in range(draw.randint(3, 6) if max(case.inputs[0].shape) < 9999 else 1):
         if layouts is None or draw.random() < 0.4:  # otherwise only the gradient's layout changes
             shared = draw.choice(LAYOUTS) if draw.random() < 0.7 else None
             layouts = [shared or draw.choice(LAYOUTS) for _ in case.inputs] + [draw.choice(LAYOUTS) for _ in case.fixed]

@@ -24,6 +24,7 @@ HUGE = {
     "softmax": (IMAGES, False, lambda x: x.softmax(1)),
     "log_softmax": (IMAGES, False, lambda x: x.log_softmax(1)),
     "adaptive pool": (IMAGES, False, lambda x: F.adaptive_avg_pool2d(x, 64)),
+    "adaptive max pool": (IMAGES, False, lambda x: F.adaptive_max_pool2d(x, 64)),
     "convolution": (IMAGES, True, lambda x: F.conv2d(x, x.new_ones(64, 64, 1, 1).tril() / 8)),
     "pool": (IMAGES, False, lambda x: F.avg_pool2d(x, 2)),
 }

@@ -66,6 +66,11 @@ def test_attention_that_misreads_an_argument_is_cured(in_a_process, name, form):
     in_a_process(cured, name, form, " values")
 
 
+@both_forms
+def test_a_gradient_that_is_left_unwritten_is_cured(in_a_process, form):
+    in_a_process(cured, "ctc_with_a_shorter_item", form, "shorter item")
+
+
 def test_a_compiled_models_garbage_is_cured(in_a_process):
     in_a_process(cured, "compiled_convolution", "block", "wrong values", variables=JIT_ONLY)
 

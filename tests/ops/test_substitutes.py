@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from cudnn_guard import safe_cudnn, torch_private
 from cudnn_guard.ops import attention, convolution, im2col, registry, rnn
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import trees
@@ -90,6 +91,14 @@ def test_attention_takes_what_only_cudnn_does(monkeypatch, scores, is_causal, ma
         found += without_cudnn(f"{CUDNN_ATTENTION}_backward", grad_out=grad, **options)
     wanted = [expected, *torch.autograd.grad(expected, leaves, grad)]
     torch.testing.assert_close(found, [each.half() for each in wanted], rtol=0.02, atol=0.02)
+
+
+def test_attention_of_an_empty_batch_never_reaches_cudnn():
+    """Its kernel returns None, and does not exist on the CPU."""
+    x = torch.ones(0, 2, 5, 8, requires_grad=True)
+    with safe_cudnn() as guard:
+        output = torch_private.aten(CUDNN_ATTENTION)(x, x, x, torch.zeros(5, 5), True, 0.1)[0]
+    assert output.shape == torch.autograd.grad(output.sum(), x)[0].shape == x.shape and not guard.incidents
 
 
 def test_attention_with_dropout_stays_on_cudnn_with_corrected_arguments():

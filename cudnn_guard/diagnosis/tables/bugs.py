@@ -27,6 +27,7 @@ class Trigger(enum.Enum):
     TORCH_BEFORE_2_14_1 = enum.auto()
     HALF_TILE = enum.auto()  # the backward pass of attention, with 64 keys past a multiple of 128
     ZERO_INFINITY = enum.auto()
+    SHORT_ITEM = enum.auto()  # of the CTC loss, with its lengths in a tensor
     BACKWARD = enum.auto()
     MASK_TYPE = enum.auto()  # attention's mask has another type than its query
     GRADIENT_LAYOUT = enum.auto()  # attention's incoming gradient has other strides than in an earlier call
@@ -119,6 +120,13 @@ BUGS = (
         trial="CTC loss with zero_infinity",
     ),
     Bug(
+        "cuDNN", (8,), (10,), "ctc",  # seen in 9.19
+        "the CTC loss leaves its gradient unwritten beyond the end of a shorter item",
+        "Targets of type int64 keep only this loss off cuDNN.",
+        "tests/gpu/sweep.py, tensorflow/tensorflow#41280", needs=(Trigger.SHORT_ITEM,), silent=WRONG_VALUES,
+        trial="CTC loss with a shorter item",
+    ),
+    Bug(
         "torch", (1,), (2, 13), "layer_norm",
         "layer norm is wrong beyond 2^32 elements",
         "Upgrade torch to 2.13 or later.",
@@ -145,7 +153,7 @@ BUGS = (
     ),
     Bug(
         "torch", (1,), (3,), "pool",
-        "the backward pass of adaptive average pooling can write out of bounds beyond 2^31 elements",
+        "the backward pass of adaptive 2-D pooling can write out of bounds beyond 2^31 elements",
         "Cut the input along the batch.",
         "tests/gpu/test_sweep.py", needs=(Trigger.ADAPTIVE, Trigger.BACKWARD, Trigger.OVER_2_31), silent=WRONG_VALUES,
     ),

@@ -75,6 +75,18 @@ def _ctc(torch: Any) -> Any:
     return [loss(*(each.cuda() for each in given)).cpu()], [loss(*given)]
 
 
+def _short_item(torch: Any) -> Any:
+    def gradient(scores: Any) -> Any:
+        given = [torch.tensor(values).int() for values in ([1, 2, 3], [64, 20], [2, 1])]
+        log_probs = scores.requires_grad_().log_softmax(2)
+        freed = [torch.ones_like(scores) for _ in range(16)]  # what unwritten memory then holds
+        del freed
+        return torch.autograd.grad(torch.nn.functional.ctc_loss(log_probs, *given, reduction="sum"), log_probs)[0].cpu()
+
+    scores = torch.randn(64, 2, 6)
+    return [gradient(scores.cuda())], [gradient(scores)]
+
+
 def _convolution_3d(torch: Any) -> Any:
     volume, weight = _random(torch, 1, 16, 124, 1282, 722), _random(torch, 16, 16, 1, 3, 3)
     found = torch.nn.functional.conv3d(volume, weight)[:, :, [0, -1]]
@@ -114,6 +126,7 @@ TRIALS = {
     "attention on an odd slice": Trial(_odd_slice),
     "decoding with grouped heads": Trial(_decoding, 6),
     "CTC loss with zero_infinity": Trial(_ctc),
+    "CTC loss with a shorter item": Trial(_short_item),
     "large 3-D convolution": Trial(_convolution_3d, 16),
     "huge layer norm": Trial(_layer_norm, 18),
     "huge cumsum": Trial(_cumsum, 18),
