@@ -100,6 +100,8 @@ def _holds(case: Case, need: Trigger) -> bool:
         return case.family == "wrong_numbers" and {"float32"} < set(operation.dtypes) and operation.phase == "forward"
     if need is Trigger.GRADIENT_LAYOUT:
         return case.has("with the strides of the first")
+    if need is Trigger.SHORT_ITEM:
+        return case.has("beyond the end of a shorter item")
     if need is Trigger.MISALIGNED:
         return case.has("not aligned to 16 bytes")
     return need is Trigger.SM_10_OR_11 and any(major in (10, 11) for major, _ in case.cards)
