@@ -57,7 +57,6 @@ _ROLES = {
             *("_weakrefset:_remove", "transformers.utils.logging", "transformers.utils.import_utils"),
             *("torch.optim.optimizer:zero_grad", "torch.nn.modules.module:zero_grad", *torch_private.COMPILER_MODULES),
             *(f"cudnn_guard.{name}" for name in ("engine.report", "reporting", "environment", "rescue", "allocator")),
-            *("cudnn_guard.checks.operation:due", "cudnn_guard.checks.operation:_judge"),
             *("cudnn_guard.state.effects", "cudnn_guard.torch_private:__torch_dispatch__"),
             *(f"cudnn_guard.checks.operation:{name}" for name in ("due", "_reference", "_judge")),
         ),
