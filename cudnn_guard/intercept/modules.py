@@ -145,7 +145,7 @@ def _begin(
     index, known = call.index, warmup.begin(call)
     call.ddp, current.model, current.given_up = thread_state.ddp, index.modules[0], 0
     call.guards_ops |= current.settings.check_finite
-    if not index.compiled and not current.dry_run:
+    if not current.dry_run:
         call.guards_ops |= schedule.begin(call, current.settings.check_results)
     if torch_private.saves_are_hooked():  # the recomputation would not be the same, nor the count of saved tensors
         call.retry_blocker = "the whole model runs under saved-tensor hooks, as in `checkpoint(model, x)`"
