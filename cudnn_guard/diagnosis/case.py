@@ -11,6 +11,7 @@ from cudnn_guard.diagnosis.reporter import Action, Reporter
 from cudnn_guard.diagnosis.symptoms import Symptom, find_phrase, find_symptom
 from cudnn_guard.diagnosis.tables.builds import cuda_range, requirements
 from cudnn_guard.diagnosis.tables.gpus import Capability, capability_of
+from cudnn_guard.diagnosis.tables.shortages import SHORTAGES, Shortage
 from cudnn_guard.diagnosis.text import pattern, searchable
 from cudnn_guard.diagnosis.versions import Version
 
@@ -22,6 +23,7 @@ _TORCHS_WORDING = (
     "cudnn error: ", "cuda error: ", "cuda out of memory", "cudnn frontend error", "runtimeerror: cudnn",
     "cufft error: ", "nvrtc: error: invalid value",
 )  # fmt: skip
+_LAST_FRAMES = r'(?:file "(?:(?!file ").){1,400}){1,3}?out of memory'
 _FATAL = ("assertion", "illegal_access", "launch_failure", "crash", "hang", "outage", "cuda_start", "cuda_unknown")
 _GUARDS_ACTIONS: dict[Action | None, str] = {
     Action.SMALLER_BATCH: "split_batch",
@@ -63,8 +65,14 @@ class Case:
         return self.facts.form is not None and (self.facts.remedies is None or remedy in self.facts.remedies)
 
     def has_failed(self, action: Action | None) -> bool:
-        """Whether the reporter, or the guard, has tried this in vain."""
+        """Whether the reporter, or the guard, has tried this in vain. A batch of 1 cannot be made smaller."""
         by_guard = _GUARDS_ACTIONS.get(action) in self.facts.not_cured_by
+        if (
+            action is Action.SMALLER_BATCH
+            and not self.live
+            and self.matches(r"batch[ _-]?size\W{1,4}(?:of |to |is )?1\b(?![.,]\d)")
+        ):
+            return action not in self.reporter.helped
         return action in self.reporter.failed or (by_guard and self.live)
 
     @property
@@ -178,6 +186,18 @@ class Case:
             r"in (?:_apply|_load_state_dict_into\w+|set_module_tensor_to_device|caching_allocator_warmup)\b"
             r"|\bin from_pretrained\b|\b(?:when|while) loading (?:the |a )?(?:\S+ )?(?:model|checkpoint|weights)\b"
         )
+
+    @cached_property
+    def shortages(self) -> list[Shortage]:
+        """The ways of running out of memory that a report points to, but for those whose fix has failed."""
+        frames = pattern(_LAST_FRAMES).search(self.text)
+        last_frames = frames[0] if frames else self.text
+        return [
+            row
+            for row in (() if self.live else SHORTAGES)
+            if pattern(row.pattern).search(last_frames if row.is_last_frame else self.text)
+            if self.matches(row.context) and not self.has_failed(row.action)
+        ]
 
     def is_set(self, variable: str) -> bool:
         return self.environment.variables.get(variable, "") not in ("", "0")

@@ -73,6 +73,9 @@ class Environment:
     driver_cuda: str | None = None  # the newest CUDA that the driver runs, where a report names it
     cuda_toolkit: str | None = None  # the CUDA installed on the machine, where a report names one
     installer: Installer | None = None  # what installed torch
+    packages: dict[str, str] = field(
+        default_factory=dict
+    )  # the versions of the guard and of the libraries in the stack
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,46 @@ class Operation:
     sequence_length: int | None = None  # for an RNN
     output_elements: int | None = None
     device: int | None = None  # Gpu.index
+
+
+@dataclass(frozen=True)
+class Holder:
+    """Something that holds a part of a GPU's memory."""
+
+    kind: str  # as listed in docs/reports.md
+    name: str
+    size: int
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A change to the program, and by how much it lowers the peak."""
+
+    text: str
+    saving: int
+    fits: bool  # whether that is expected to be enough
+
+
+@dataclass(frozen=True)
+class Growth:
+    """A holder that takes more with every step."""
+
+    holder: str
+    size: int  # for each unit
+    unit: str  # "step" or "call"
+    left: int  # the units until the host memory that the guard may take is used up too
+
+
+@dataclass(frozen=True)
+class Memory:
+    """What held a GPU's memory as it ran short."""
+
+    holders: tuple[Holder, ...] = ()  # the largest, and then the rest as one
+    capacity: int | None = None  # the card's size, or the cap on this process
+    need: int = 0  # the estimated peak of a step without the guard
+    is_whole: bool = False  # otherwise the step had not come to its peak, so `need` and the savings are lower bounds
+    fixes: tuple[Fix, ...] = ()  # the best first
+    growth: Growth | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +150,7 @@ class Facts:
     remedies: tuple[str, ...] | None = None  # those that it was allowed; None allows all
     eval_mode: bool | None = None  # whether the model was in eval mode
     transient: bool = False  # the same call passed when it was simply run again
+    memory: Memory | None = None
 
 
 @dataclass(frozen=True)

@@ -69,7 +69,7 @@ def _finding(case: Case, evidence: list[Evidence], confidence: Confidence, is_fi
     specific = [item for item in telling if not item.background]
     if not specific or specific[0].weight < FAIR:  # hints say little without what the error itself suggests
         specific = [item for item in telling if item.background][:1] + specific
-    reason = " ".join(item.text for item in specific[:3])
+    reason = " ".join(item.text for item in specific[:4])
     fixes = (item for item in evidence if item.weight > 0 and item.fix and not case.has_failed(item.action))
     fix = advise(case, cause, next(fixes, None), is_first=is_first, is_guess=confidence == "possible")
     return Finding(cause, confidence, reason, fix)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 
-from cudnn_guard.diagnosis.facts import Cause, Installer
-from cudnn_guard.diagnosis.versions import Version
+from cudnn_guard.diagnosis.facts import Installer
 
 
 class Action(enum.Enum):
@@ -16,7 +15,10 @@ class Action(enum.Enum):
     SMALLER_INPUT = "a smaller input"
     DISABLE_CUDNN = "turning cuDNN off"
     SMALLER_MODEL = "a smaller model"
-    LARGER_GPU = "a GPU with more memory"
+    LEANER_OPTIMIZER = "a leaner optimizer"
+    LEANER_ATTENTION = "a leaner attention"
+    CHUNKED_LOSS = "a loss in chunks"
+    TILING = "tiling"
     CHECKPOINTING = "gradient checkpointing"
     NO_GRAD = "running without gradients"
     NO_PINNING = "turning pinned memory off"
@@ -29,7 +31,6 @@ class Action(enum.Enum):
     REMOVE_CUDNN = "removing a copy of cuDNN"
     REINSTALL = "reinstalling"
     CHANGE_VERSION = "another version"
-    UPDATE_PROGRAM = "updating the program"
     UPDATE_DRIVER = "another driver"
     REBOOT = "a reboot"
     FLOAT32 = "float32"
@@ -54,8 +55,3 @@ class Reporter:
     system_cudnn: str | None = None  # words that name a copy of cuDNN outside the Python environment
     helped: frozenset[Action] = frozenset()
     failed: frozenset[Action] = frozenset()
-    helped_others: frozenset[Action] = frozenset()  # by the replies in a thread
-    working_release: Version | None = None  # the torch with which the thread ends well
-    working_cuda: Version | None = None
-    blames: frozenset[Cause] = frozenset()  # the causes that the reporter names
-    others_blame: frozenset[Cause] = frozenset()

@@ -75,6 +75,15 @@ def first(text: str, *expressions: str) -> str | None:
     return next((match[1] for expression in expressions if (match := pattern(expression).search(text))), None)
 
 
+def amount(size: float) -> str:
+    """A number of bytes in words."""
+    if size >= 2**30:
+        return f"{size / 2**30:,.1f} GiB"
+    if size >= 2**20:
+        return f"{size / 2**20:.{int(size < 10 * 2**20)}f} MiB"
+    return f"{size / 2**10:.0f} KiB" if size >= 2**10 else f"{size:.0f} B"
+
+
 def searchable(text: str) -> str:
     """Without spaces and underscores, a phrase is found in camel case too, and where a console has wrapped a word."""
     return text.replace(" ", "").replace("_", "").replace("|", "")

@@ -14,6 +14,15 @@ NEW_CARD = f"{NO_KERNEL_IMAGE}\nRTX 5070, torch 2.4.0+cu124"
 BAD_ID = "Assertion `srcIndex < srcSelectDimSize` failed."
 RUN = "Start the program with `cudnn-guard run"
 
+
+def frames(*places):
+    """A traceback through these files and functions, which ends in a lack of memory."""
+    lines = (
+        f'  File "/env/{path}", line 9, in {name}\n    x = f(x)' for path, name in zip(*[iter(places)] * 2, strict=True)
+    )
+    return "\n".join(("Traceback (most recent call last):", *lines, OOM))
+
+
 # report, how the fix begins or what it holds, what it must not hold
 FIXES = {
     "an application": (f"I run the demo on a video.\n{OOM}", f"^{RUN}`", "accumulation"),
@@ -125,10 +134,46 @@ FIXES = {
     "the second card": (f"{NO_ENGINE}\nThe first GPU works, but not the second.", "CUDA_VISIBLE_DEVICES", "batch"),
     "a full card": ("net.cuda()\nRuntimeError: CUDA error: out of memory", "^Name a free GPU", "batch"),
     "pinned memory": ("in pin memory thread\nCUDA error: out of memory", "^Turn pinned memory off", "free GPU"),
-    "a leak": (f"The VRAM usage climbs with each image.\n{OOM}", "^Keep no graph", "resolution"),
+    "a leak": (f"The VRAM usage climbs with each image.\n{OOM}", "^Keep no graph", "Without the guard"),
     "a model that is too large": (f"It fails while loading the model.\n{OLD_OOM}", "^Load a smaller", "batch"),
     "an assertion": (f"training\n{samples.DEVICE_ASSERT}", "^Check that every label", "Shorten"),
     "only evaluation fails": (f"Training is fine, but not the test script.\n{OLD_OOM}", "^Evaluate under", "option"),
+    "the Trainer's logits": (
+        frames("trainer_pt_utils.py", "nested_concat"),
+        "preprocess_logits_for_metrics",
+        "no_grad",
+    ),
+    "an evaluation that creeps": (
+        f"Fine-tuning dies during evaluation, where memory slowly climbs.\n{OOM}",
+        "^Give `TrainingArguments` `eval_accumulation_steps=1`",
+        "Keep no graph",
+    ),
+    "the optimizer": (frames("torch/optim/adamw.py", "_init_group"), "^Use a leaner optimizer", "Without"),
+    "an optimizer that is lean": (
+        f"I already use adamw_8bit.\n{frames('torch/optim/adamw.py', 'step')}",
+        "smaller",
+        "leaner",
+    ),
+    "an optimizer's closure": (
+        frames("torch/optim/adam.py", "step", *["layer.py", "forward"] * 4),
+        "smaller batch",
+        "leaner",
+    ),
+    "a checkpoint": (frames("serialization.py", "default_restore_location"), 'map_location="cpu"', "Without"),
+    "a loss": (
+        frames("train.py", "main", "modeling_llama.py", "forward", "functional.py", "cross_entropy"),
+        "^Compute the loss without",
+        "optimizer",
+    ),
+    "a validation loop": (frames("main.py", "validate", "conv.py", "forward"), "^Evaluate under", "Trainer"),
+    "a VAE": (frames("diffusers/models/autoencoder_kl.py", "decode"), "enable_tiling", "offload"),
+    "a pipeline": (frames("diffusers/pipeline_utils.py", "to", "m.py", "_apply"), "enable_model_cpu_offload", "batch"),
+    "a late step": (f"epoch 7 step 1200 loss 0.3\n{OOM}", "^Keep no graph", "Without"),
+    "a first step": (f"epoch 1 step 1 loss 0.3\n{OOM}", "smaller batch", "Keep no graph"),
+    "a batch of one": (f"python train.py --batch_size 1\n{OLD_OOM}", "checkpointing", "smaller batch"),
+    "another's share": (OOM.replace("21.00 GiB", "13.00 GiB"), "^Stop the other processes", "batch"),
+    "room to spare": (OOM.replace("96.00 MiB", "9.00 GiB").replace("21.00", "12.00"), "expandable_segments", "batch"),
+    "TF32": ("Conv2d on an A100 gives different results than on the CPU: allclose fails", "allow_tf32", "enabled"),
     "Python 2": (f"{NO_KERNEL_IMAGE}\ntorch 0.4.0, python 2.7", "^In a new environment with Python 3.10", "cu113"),
     "MIG": ('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":830', "smaller", "driver"),
 }

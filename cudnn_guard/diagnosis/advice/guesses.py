@@ -22,8 +22,8 @@ _SILENT = ("wrong_numbers", "plan_warning")
 
 def lead_with_a_test(case: Case, cause: Cause, fix: str, *, is_quick: bool) -> str:
     """The best guess's fix after the one test that tells it from its rivals; empty if no test is needed."""
-    is_cured = case.live and (case.facts.cured_by or case.facts.transient)
-    if is_cured or cause in case.reporter.blames or case.family in ("slow", "waste"):
+    is_cured = case.facts.cured_by or case.facts.transient
+    if is_cured or case.family in ("slow", "waste"):
         return ""  # the cure, or the fix, is that test
     raises = case.family not in _SILENT and (not case.is_fatal or cause == "bad_index")
     if guard.can_run(case) and raises and not is_quick and cause not in (*_INSTALLATION, "hardware"):

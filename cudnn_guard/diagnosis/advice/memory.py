@@ -7,7 +7,9 @@ import re
 from cudnn_guard.diagnosis.advice import commands, guard
 from cudnn_guard.diagnosis.advice.steps import Step, in_order
 from cudnn_guard.diagnosis.case import Case
+from cudnn_guard.diagnosis.facts import Memory
 from cudnn_guard.diagnosis.reporter import Action
+from cudnn_guard.diagnosis.text import amount
 
 STOP_OTHERS = "Stop other programs on the GPU; `nvidia-smi` lists them."
 EMPTY_CACHE = "Call `torch.cuda.empty_cache()` after freeing large tensors."
@@ -25,6 +27,11 @@ _LOW_MEMORY = {
     "vllm": "lower vLLM's `--max-model-len` and `--gpu-memory-utilization`",
     "whisper": "choose a smaller Whisper model",
 }
+_OFFLOADING = {
+    "comfy": "`--lowvram`",
+    "diffusers": '`pipe.enable_model_cpu_offload()` in place of `pipe.to("cuda")`',
+    "transformers": '`from_pretrained(..., device_map="auto")`',
+}
 _PREALLOCATES = {
     "tensorflow": ("TF_FORCE_GPU_ALLOW_GROWTH", "true", "TensorFlow takes nearly all of the GPU's memory at start"),
     "jax": ("XLA_PYTHON_CLIENT_PREALLOCATE", "false", "JAX takes most of the GPU's memory at start"),
@@ -36,10 +43,23 @@ def smaller_input(case: Case) -> str:
     return _SMALLER_INPUT.get(case.reporter.input_kind or "", "Give it a smaller or shorter input, or split the input")
 
 
+def memory_advice(memory: Memory | None) -> str:
+    """The best of the fixes that a count of the memory has given, with what it saves."""
+    if memory is None or not memory.fixes:
+        return ""
+    fix, at_least = memory.fixes[0], "about" if memory.is_whole else "at least"
+    more = f", and {amount(memory.growth.size)} more with each {memory.growth.unit}" if memory.growth else ""
+    rest = "" if fix.fits else " For the rest, it takes a smaller model or a GPU with more memory."
+    return f"{fix.text} That saves {at_least} {amount(fix.saving)}{more}.{rest}"
+
+
 def less_memory(case: Case, first: Step = (None, "")) -> str:
+    if counted := memory_advice(case.facts.memory):
+        return f"{counted} {guard.allow_more_host_memory(case)}".strip()
     steps = _for_the_guard(case) if case.live else _for_a_report(case)
     last = "" if case.live and case.facts.cured_by else "Otherwise it takes a smaller model or a GPU with more memory."
-    return in_order(case, first, *steps, (None, last))
+    shown = [(row.action, row.fix) for row in case.shortages[:1]]
+    return in_order(case, *shown, first, *steps, (None, last))
 
 
 def defragment(case: Case) -> Step:
@@ -56,30 +76,20 @@ def defragment(case: Case) -> Step:
 
 
 def _for_the_guard(case: Case) -> list[Step]:
-    """The guard has measured the GPU, so it need not guess at other programs."""
-    facts, edits = case.facts, case.edits_code
-    only_evaluates = facts.training and facts.eval_mode and facts.operation.phase != "backward"
-    no_grad = "The model is in eval mode but records a graph: if no backward follows, run it under `torch.no_grad()`."
-    trains = facts.training and not only_evaluates
-    batch = "a smaller batch with gradient accumulation" if trains else "a smaller batch"
-    ways = [] if case.is_one_sample or case.has_failed(Action.SMALLER_BATCH) else [batch]
-    ways += ["a smaller input", "half precision"] if "float32" in facts.operation.dtypes[:1] else ["a smaller input"]
-    less = ", or ".join(ways)
-    slowed = facts.form and facts.cured_by not in (None, "release_memory")
-    # A guard that may recompute has done what checkpointing would, or has found that it does not serve.
-    can_checkpoint = trains and edits and not case.guard_allows("recompute")
+    """Where it could not count the memory. It has measured the GPU, so it need not guess at other programs."""
+    batch = "Use a smaller batch" + (", with gradient accumulation." if case.facts.training else ".")
     return [
-        (None, no_grad if only_evaluates and edits else ""),
         (None, guard.allow_more_host_memory(case)),
-        (None, f"For the call to fit without a remedy, use {less}." if slowed else f"Use {less}."),
-        (None, "Checkpoint the model's blocks with `torch.utils.checkpoint`." if can_checkpoint else ""),
+        (Action.SMALLER_BATCH, "" if case.is_one_sample else batch),
+        (None, "Use a smaller input, or half precision."),
     ]
 
 
 def _for_a_report(case: Case) -> list[Step]:
     training, edits = case.facts.training, case.edits_code
     if case.weights_do_not_fit:
-        return [(None, "Load a smaller or quantised model, or use the program's option to offload it to the CPU.")]
+        how = next((option for name, option in _OFFLOADING.items() if case.has(name)), "the program's option for that")
+        return [(None, f"Load a smaller, half-precision or quantised model, or offload it to the CPU with {how}.")]
     how = ", with gradient accumulation" if training and edits else "" if training is not None else " or input"
     known = next((f", or {option}" for name, option in _LOW_MEMORY.items() if case.has(name)), "")
     options = known or ("" if edits or training else "; look for a low-memory or chunk-size option of the program")
@@ -92,7 +102,10 @@ def _for_a_report(case: Case) -> list[Step]:
     no_grad = "Run the model under `torch.no_grad()`." if lacks_no_grad else ""
     # A message that gives the card's figures has shown whether other programs hold it.
     others = "" if case.has("total capac") else STOP_OTHERS
-    steps = [(None, no_grad), *sizes, (Action.STOP_OTHERS, others)]
+    checkpointing = (
+        "Turn gradient checkpointing and mixed precision on." if training and case.has_failed(batch[0]) else ""
+    )
+    steps = [(None, no_grad), *sizes, (Action.CHECKPOINTING, checkpointing), (Action.STOP_OTHERS, others)]
     setting = _framework_setting(case)
     # With a plain allocation failure, the model has used up what the framework had taken.
     return [*steps, setting] if case.has("oom when allocating", "resource_exhausted") else [setting, *steps]

@@ -24,9 +24,8 @@ def until_one_works(case: Case, *steps: Step) -> str:
 
 
 def _chosen(case: Case, steps: tuple[Step, ...]) -> list[str]:
-    reporter = case.reporter
     left = [(action, text) for action, text in steps if text and not case.has_failed(action)]
-    left.sort(key=lambda step: (step[0] not in reporter.helped, step[0] not in reporter.helped_others))
+    left.sort(key=lambda step: step[0] not in case.reporter.helped)
     return [text for _, text in left[:_MOST_STEPS]]
 
 

@@ -9,24 +9,14 @@ from cudnn_guard.diagnosis import diagnose, symptoms
 from cudnn_guard.diagnosis.case import Case
 from cudnn_guard.diagnosis.facts import Environment, Facts, Finding
 from cudnn_guard.diagnosis.reading import devices, software
-from cudnn_guard.diagnosis.reading.answers import name_answers, name_outputs
+from cudnn_guard.diagnosis.reading.asides import drop_other_setups, drop_supposed_errors, drop_working_machines
 from cudnn_guard.diagnosis.reading.attempts import read_attempts
-from cudnn_guard.diagnosis.reading.conclusions import read_conclusions
 from cudnn_guard.diagnosis.reading.decoding import SAMPLE, decoder_for
 from cudnn_guard.diagnosis.reading.excerpts import Excerpts, drop_repeats
-from cudnn_guard.diagnosis.reading.filter_suggestions import (
-    drop_other_setups,
-    drop_questions,
-    drop_supposed_errors,
-    drop_versions,
-    drop_working_machines,
-)
 from cudnn_guard.diagnosis.reading.formats import unwrap_json
 from cudnn_guard.diagnosis.reading.operation import read_operation
 from cudnn_guard.diagnosis.reading.reporter import read_reporter, read_training
-from cudnn_guard.diagnosis.reading.solutions import Outcome, read_outcomes
 from cudnn_guard.diagnosis.reading.thread import split_posts, year_opened
-from cudnn_guard.diagnosis.reporter import Action
 from cudnn_guard.diagnosis.rules import loader, shows_gpu_error
 from cudnn_guard.diagnosis.tables.cures import REMEDIES
 from cudnn_guard.diagnosis.tables.signatures import SIGNATURES
@@ -89,22 +79,13 @@ def read_case(log: str) -> Case:
     """What the author of a log or a thread says about their own failure."""
     cleaned = _cleaned(log)
     posts = split_posts(cleaned)
-    outcomes = list(read_outcomes(posts))
-    builds = [outcome for outcome in outcomes if outcome.release or outcome.cuda]
-    build = min(builds, key=lambda outcome: not outcome.post.by_asker, default=None)
-    # The versions in such a post are those that work, not those that failed.
-    working = {outcome.post for outcome in builds}
-    posts = [replace(post, text=drop_versions(post.text)) if post in working else post for post in posts]
-    asked = "\n".join(name_answers(posts))
-    stated = drop_questions(asked)
-    replies = drop_questions("\n\n".join(post.text for post in posts if not post.by_asker))
-    # The error may stand only in a question, or in a reply that types out a screenshot.
-    candidates = map(_bare_case, dict.fromkeys((stated, asked, f"{asked}\n{replies}".rstrip("\n"))))
+    asked = "\n".join(post.text for post in posts if post.by_asker)
+    # The error may stand only in a reply that types out a screenshot.
+    candidates = map(_bare_case, dict.fromkeys((asked, cleaned)))
     text = next((case.text for case in candidates if shows_gpu_error(case)), "")
-    own = drop_other_setups(name_outputs(flatten(drop_working_machines(stated))))
+    own = drop_other_setups(flatten(drop_working_machines(asked)))
     environment = replace(software.read_software(own), gpus=devices.read_gpus(own), xids=devices.read_xids(text))
-    helped, failed = _after([outcome for outcome in outcomes if outcome.post.by_asker], *read_attempts(stated))
-    helped_others, _ = _after([outcome for outcome in outcomes if not outcome.post.by_asker], *read_attempts(replies))
+    helped, failed = read_attempts(asked)
     facts = Facts(
         environment,
         read_operation(text or own),
@@ -112,30 +93,7 @@ def read_case(log: str) -> Case:
         not_cured_by=tuple(dict.fromkeys(remedy for action, remedy in REMEDIES.items() if action in failed)),
         training=read_training(text),
     )
-    reporter = replace(
-        read_reporter(own),
-        year=year_opened(cleaned),
-        helped=helped,
-        failed=failed,
-        helped_others=helped_others - failed,
-        working_release=build.release if build else None,
-        working_cuda=build.cuda if build else None,
-        blames=read_conclusions(text),
-        others_blame=read_conclusions(flatten(replies)),
-    )
-    return Case(text, facts, reporter)
-
-
-def _after(
-    outcomes: list[Outcome], helped: frozenset[Action], failed: frozenset[Action]
-) -> tuple[frozenset[Action], frozenset[Action]]:
-    """What has helped, and what has failed, by the thread's end. A second try may succeed where the first did not."""
-    for outcome in outcomes:
-        if outcome.helped:
-            helped, failed = helped | outcome.actions, failed - outcome.actions
-        else:
-            failed |= outcome.actions - helped
-    return helped, failed
+    return Case(text, facts, replace(read_reporter(own), year=year_opened(cleaned), helped=helped, failed=failed))
 
 
 def _cleaned(log: str) -> str:

@@ -11,19 +11,25 @@ from cudnn_guard.diagnosis.reporter import Action
 from cudnn_guard.diagnosis.text import WORKS, flatten, pattern
 
 _LESS = (
-    r"\b(?:smaller|reduc\w+|decreas\w+|lower\w*|halv\w+|half|shorter|shorten\w*|truncat\w+|trimm?\w*)"
+    r"\b(?:smaller|reduc\w+|decreas\w+|cut|lower\w*|halv\w+|half|shorter|shorten\w*|truncat\w+|trimm?\w*)"
     r" (?:the |my |your )?"
 )
 _TO = r"(?: from \d+)?(?: to \d+| of \d+)?"
 _SOFTWARE = r"(?:(?:py)?torch|tensorflow|tf|jax|onnxruntime|cudnn|ctranslate2|nightly)"
 _VERSION = r"(?:[ =-]{1,2}(?:version )?(?:to )?v?\d[\w.+]{0,20}\w)?"
 _ACTIONS = {
-    Action.SMALLER_BATCH: rf"{_LESS}batch(?:es|[ _-]?sizes?)?{_TO}|batch(?:[ _]?size(?: of| to| as| ="
-    r"|=)?| of) ?[1248]\b|\b(?:chang|modif|adjust|different|various)\w* (?:the |my )?batch[ _-]?sizes?",
+    Action.SMALLER_BATCH: rf"{_LESS}(?:\w+ and (?:the )?)?batch(?:es|[ _-]?sizes?)?{_TO}"
+    r"|batch(?:[ _]?size(?: of| to| as| =|=)?| of) ?[1248]\b"
+    r"|\b(?:chang|modif|adjust|different|various)\w* (?:the |my |any )?batch[ _-]?sizes?",
     Action.SMALLER_INPUT: rf"{_LESS}(?:(?:image |input )?(?:sizes?|resolutions?)|(?:image|input|crop|clip|file|text)s?"
     r"|(?!batch)(?:\w+[ _])?(?:size|length|resolution)|(?:number of )?frames"
     rf"|audio|video)(?: (?:track|file|clip)s?)?{_TO}",
     Action.SMALLER_MODEL: r"\b(?:smaller|quanti[sz]ed) (?:\w+ )?model|load_in_[48]bit|--(?:low|med)vram|cpu_offload",
+    Action.CHECKPOINTING: r"\b(?:gradient|activation)[ _-]checkpoint\w*",
+    Action.LEANER_OPTIMIZER: r"\badamw?\w{0,5}8.?bit|\b8.?bit (?:adam|optim)|\badafactor",
+    Action.LEANER_ATTENTION: r"\bflash.?att\w+|\bxformers\b|\bsdpa\b",
+    Action.CHUNKED_LOSS: r"liger",
+    Action.TILING: r"\btiled\b|\btiling\b|enable_(?:vae_)?tiling",
     Action.NO_GRAD: r"\b(?:torch\.)?(?:no_grad|inference_mode)\b(?:\(\))?",
     Action.NO_PINNING: r"\bpin_memory ?(?:=|to) ?false",
     Action.FEWER_WORKERS: rf"(?:{_LESS}|\bfewer )(?:num_|number of )?workers{_TO}"
@@ -60,7 +66,7 @@ _ACTIONS = {
     r"|power supply|riser|ram)",
 }
 _FILL = r",? (?:(?:it|this|that|which|and|but|then|everything|training|the error|the problem|the issue) ){0,3}"
-FAILED = (
+_FAILED = (
     r"(?:(?:does|did|do|has|have)(?: not|n'?t) (?:seem to )?(?:help|work|fix|solve|change|make)|still "
     r"|(?:changes|changed|does|did) nothing|(?:makes|made|has|had) no (?:diff|effect)|also fails|persist|remains"
     r"|fails (?:too|as well|in the same|the same|with the same)|(?:gives |with )?the same (?:error"
@@ -69,8 +75,8 @@ FAILED = (
     r"|thing) (?:of|work|help))"
 )
 _FAILED_BEFORE = (
-    r"\b(?:no (?:change|difference|luck)|even|still \w+|same error|also \w+|persists) "
-    r"(?:(?:at|with|after|when|if|for|a|i) ){1,3}(?:torch\.backends\.)?"
+    r"\b(?:no (?:change|difference|luck)|even(?: though)?|although|despite|still \w+|same error|also \w+|persists) "
+    r"(?:(?:at|with|after|when|if|for|a|i|i've|have|set|use|using) ){1,3}(?:torch\.backends\.|--)?"
 )
 _HELPED_AFTER = (
     rf"{_FILL}(?:{WORKS}|trains|(?:goes|runs|went) (?:\w+ )?(?:well|normally)|makes it (?:run|work)"
@@ -84,7 +90,7 @@ _HELPED_BEFORE = (
     r"(?:torch\.[a-z.]+)?"
     r"|\b(?:solution|fix|workaround)(?: for me)? (?:is|was):? (?:to )?(?:set )?(?:torch\.[a-z.]+)?"
 )
-HELPED_LATER = (
+_HELPED_LATER = (
     r"(?<!not )(?<!n't )\b(?:(?:fix|solv|resolv)e[sd] (?:it|th|my)|(?:is|was) (?:gone|solved|fixed|resolved)|went away"
     r"|(?:it|everything|now it) (?:now )?(?:work(?:s|ed)|runs)|work(?:s|ed) (?:now|for me)|did the trick"
     r"|(?:error|problem|issue) (?:disappear\w+|goes away)|(?:fix|solv)e[sd] the (?:error|problem|issue))"
@@ -92,6 +98,8 @@ HELPED_LATER = (
 _SUGGESTED = r"\b(?:try|if(?! i | we )|whether|does|did|maybe|should) (?:\w+ )?\S{0,20}"
 _TRIED = r"(?<!n't )(?<!not )\b(?:tried(?! to allocate)|already(?! allocated)|attempted)\b"
 _OWN_DEED = r"\b(?:i|we|i've|after)\b"
+# Nobody does these but against the error, so whoever tells of one and still asks has done it in vain.
+_IN_VAIN_UNLESS_SAID = (Action.SMALLER_BATCH, Action.RELEASE_MEMORY, Action.ALLOCATOR_SETTING, Action.CHECKPOINTING)
 _LIST_ITEM = r" {0,4}(?:[-*+]|\d{1,2}[.)]) "
 _REACH = 160  # characters
 _MOST_MENTIONS = 50
@@ -100,14 +108,9 @@ _MOST_MENTIONS = 50
 def read_attempts(text: str) -> tuple[frozenset[Action], frozenset[Action]]:
     """The actions that helped, and those that did not, from a cleaned text."""
     mentions = _mentions(_with_full_stops(text))  # the last word on each action counts
-    outcomes = {action: helped for action, match in mentions if (helped := _helped(match)) is not None}
+    outcomes = {action: helped for action, match in mentions if (helped := _helped(action, match)) is not None}
     failed = frozenset(action for action, helped in outcomes.items() if not helped)
     return frozenset(outcomes) - failed, failed
-
-
-def named_actions(text: str) -> frozenset[Action]:
-    """The actions that a normalised text names without saying that they failed."""
-    return frozenset(action for action, match in _mentions(text) if not _has_failed(match))
 
 
 def _mentions(text: str) -> Iterator[tuple[Action, re.Match[str]]]:
@@ -129,10 +132,10 @@ def _with_full_stops(text: str) -> str:
 
 
 def _has_failed(match: re.Match[str]) -> bool:
-    return follows(match, _FAILED_BEFORE) or precedes(match, _FILL + FAILED)
+    return follows(match, _FAILED_BEFORE) or precedes(match, _FILL + _FAILED)
 
 
-def _helped(match: re.Match[str]) -> bool | None:
+def _helped(action: Action, match: re.Match[str]) -> bool | None:
     if _has_failed(match):
         return False
     is_suggested = follows(match, _SUGGESTED)
@@ -140,11 +143,12 @@ def _helped(match: re.Match[str]) -> bool | None:
         return True
     before = pattern(r"[.!?] ").split(match.string[max(0, match.start() - _REACH) : match.start()])[-1]
     was_tried = pattern(_TRIED).search(before)
-    if not was_tried and (is_suggested or not pattern(_OWN_DEED).search(before)):
+    is_a_setting = action is Action.SMALLER_BATCH and pattern(r"batch\D+[248]").fullmatch(match[0])  # and no attempt
+    if not was_tried and (is_suggested or is_a_setting or not pattern(_OWN_DEED).search(before)):
         return None
     # How it went is told in the rest of the sentence, or at the start of the next.
     rest, *later = pattern(r"[.!?] ").split(match.string[match.end() : match.end() + _REACH])
-    verdict = pattern(rf"\b({FAILED})|{HELPED_LATER}").search(f"{rest} {''.join(later[:1])[:40]}")
+    verdict = pattern(rf"\b({_FAILED})|{_HELPED_LATER}").search(f"{rest} {''.join(later[:1])[:40]}")
     if verdict:
         return not verdict[1]
-    return False if was_tried else None
+    return False if was_tried or action in _IN_VAIN_UNLESS_SAID else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from cudnn_guard.diagnosis.text import first, pattern
@@ -22,12 +22,6 @@ _HEADERS = (
 _ANY_LABEL = r"\[([a-z][\w -]{0,24})\]:?$"  # a speaker only in a text that also has "[asker]"
 _OPENS = r" description |opened "
 _JOINS = r"\bsame (?:\w+ )?(?:problem|issue|error|here)|\bme too\b|\bi (?:also|too)\b|\bsimilar (?:problem|issue|error)"
-CURE_HEADING = r"[#* ]{0,9}(?:temporary |my )?(?:work-? ?around|solution)s?\b"
-# What follows "Edit:" or the heading "Solution", up to the next heading.
-_AFTERWORD = (
-    rf"(?ms)^((?:[*#\[ ]{{0,6}}(?:edit|update|upd|solved)[*\]]{{0,2}}:(?! *\d)|{CURE_HEADING}(?: \d)?[:* ]*$)"
-    r".*?)(?=^#{1,6} |^\*\*\w|\Z)"
-)
 _LONGEST_TITLE = 300
 
 
@@ -37,7 +31,6 @@ class Post:
 
     by_asker: bool
     text: str
-    is_later: bool = False  # it follows the report of the failure
 
 
 def split_posts(text: str) -> list[Post]:
@@ -45,7 +38,7 @@ def split_posts(text: str) -> list[Post]:
     forms = (*_HEADERS, _ANY_LABEL) if pattern(rf"(?m)^\[(?:{_ASKER})\]").search(text) else _HEADERS
     headers = list(pattern(rf"(?m)^(?:{'|'.join(forms)})").finditer(text))
     if not headers:
-        return list(_split_afterwords([Post(True, text)]))
+        return [Post(True, text)]
     opening = text[: headers[0].start()]
     speakers = [header[header.lastindex or 0] for header in headers]
     askers = {speaker for speaker in speakers if pattern(_ASKER).fullmatch(speaker)}
@@ -57,8 +50,8 @@ def split_posts(text: str) -> list[Post]:
     for header, speaker, end in zip(headers, speakers, ends, strict=True):
         body = text[header.end() : end]
         by_asker = speaker in askers if askers else _answers(posts[-1], speaker, body)
-        posts.append(Post(by_asker, body, is_later=len(posts) > 1 or not (by_asker and opens)))
-    return list(_split_afterwords(_without_quotes(posts)))
+        posts.append(Post(by_asker, body))
+    return list(_without_quotes(posts))
 
 
 def year_opened(text: str) -> int | None:
@@ -80,11 +73,3 @@ def _without_quotes(posts: list[Post]) -> Iterator[Post]:
         lines = [line for line in post.text.split("\n") if not (line[:1] == ">" and line.strip("> ") in said)]
         said.update(line.strip("> ") for line in lines)
         yield replace(post, text="\n".join(lines))
-
-
-def _split_afterwords(posts: Iterable[Post]) -> Iterator[Post]:
-    """A post's afterwords count as later posts."""
-    for post in posts:
-        for place, part in enumerate(pattern(_AFTERWORD).split(post.text)):
-            if part or not place:
-                yield Post(post.by_asker, part, is_later=post.is_later or place % 2 == 1)

@@ -8,10 +8,10 @@ from cudnn_guard.diagnosis.advice import guard
 from cudnn_guard.diagnosis.case import Case
 from cudnn_guard.diagnosis.evidence import DECISIVE, FAIR, SLIGHT, STRONG, WEAK, Evidence
 from cudnn_guard.diagnosis.reporter import Action
-from cudnn_guard.diagnosis.tables.cures import CURES, REMEDIES
+from cudnn_guard.diagnosis.tables.cures import CURES
 
 # These cure so many things that they say little of the cause.
-_VAGUE = (Action.REINSTALL, Action.UPDATE_PROGRAM, Action.REBOOT, Action.FEWER_WORKERS)
+_VAGUE = (Action.CHANGE_VERSION, Action.REINSTALL, Action.REBOOT, Action.FEWER_WORKERS)
 
 
 def evidence(case: Case) -> Iterator[Evidence]:
@@ -54,19 +54,13 @@ def evidence(case: Case) -> Iterator[Evidence]:
 
 
 def _cures(case: Case) -> Iterator[Evidence]:
-    """Someone else's cure counts for less: the same message may have had another cause there."""
-    reporter = case.reporter
-    for action, (cause, *_) in CURES.items():
-        weight = WEAK if action in _VAGUE else FAIR + SLIGHT
-        if action is Action.CHANGE_VERSION:
-            # A build for a newer CUDA brings code for newer GPUs. Any other change is more likely to avoid a bug.
-            is_newer = reporter.working_cuda and reporter.working_cuda > (case.cuda or (11,))
-            cause, weight = "arch_mismatch" if is_newer else cause, WEAK
-            if action in reporter.helped:
-                yield from (Evidence(other, -WEAK) for other in ("out_of_memory", "bad_index", "hardware"))
-        if action in reporter.helped and action not in REMEDIES:
-            yield Evidence(cause, weight, f"The report says that {action.value} helped.")
-        elif action in reporter.helped_others:
-            yield Evidence(cause, min(weight, WEAK + SLIGHT), f"A reply says that {action.value} helped.")
-        elif action in reporter.failed and action in (Action.UPDATE_DRIVER, Action.ALLOCATOR_SETTING):
-            yield Evidence(cause, -2 * SLIGHT)
+    helped, failed = case.reporter.helped, case.reporter.failed
+    if Action.CHANGE_VERSION in helped:
+        yield from (Evidence(other, -WEAK) for other in ("out_of_memory", "bad_index", "hardware"))
+    for cause, actions in CURES.items():
+        for action in actions:
+            if action in helped:
+                weight = WEAK if action in _VAGUE else FAIR + SLIGHT
+                yield Evidence(cause, weight, f"The report says that {action.value} helped.")
+            elif action in failed and action in (Action.UPDATE_DRIVER, Action.ALLOCATOR_SETTING):
+                yield Evidence(cause, -2 * SLIGHT)

@@ -7,17 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from cudnn_guard.diagnosis.advice.memory import EMPTY_CACHE, defragment, less_memory
+from cudnn_guard.diagnosis.advice.steps import in_order
 from cudnn_guard.diagnosis.case import Case
 from cudnn_guard.diagnosis.evidence import FAIR, SLIGHT, STRONG, WEAK, Evidence
 from cudnn_guard.diagnosis.facts import Cause, Gpu
 from cudnn_guard.diagnosis.reporter import Action
 from cudnn_guard.diagnosis.tables.gpus import UNIFIED_MEMORY, capability_of
-from cudnn_guard.diagnosis.text import first
+from cudnn_guard.diagnosis.text import amount, pattern
 
 MIB = 2**20
 GIB = 2**30
 # cuDNN loads kernels and creates handles outside the framework's allocator, which takes several hundred MiB.
 _NEARLY_FULL = 512 * MIB
+_CONTEXT = 1536 * MIB  # about the most that a process takes outside torch
 
 
 def evidence(case: Case, named: set[Cause]) -> Iterator[Evidence]:
@@ -25,6 +27,7 @@ def evidence(case: Case, named: set[Cause]) -> Iterator[Evidence]:
     gpus = [gpu for gpu in map(trusted, case.gpus) if _room(gpu) is not None]
     if named - {"out_of_memory"} or (case.facts.device_healthy is False and not named):
         return
+    yield from (Evidence("out_of_memory", 1, row.evidence) for row in case.shortages[:1])
     if not gpus:
         if _only_small_tensors(case) and not named:
             yield Evidence("out_of_memory", -SLIGHT)
@@ -46,8 +49,9 @@ def evidence(case: Case, named: set[Cause]) -> Iterator[Evidence]:
         yield _holder(case, gpu, FAIR if case.live else WEAK)
 
 
-def amount(size: int) -> str:
-    return f"{size / GIB:.1f} GiB" if size >= GIB else f"{size / MIB:.0f} MiB"
+def requested(text: str) -> int:
+    match = pattern(r"tried to allocate (\d{1,9}(?:\.\d{1,9})?) ?([kmg])ib").search(text)
+    return int(float(match[1]) * 1024 ** ("kmg".index(match[2]) + 1)) if match else 0
 
 
 def _only_small_tensors(case: Case) -> bool:
@@ -81,7 +85,9 @@ def _holder(case: Case, gpu: Gpu, weight: int) -> Evidence:
     listed = sum(process.memory or 0 for process in gpu.other_processes)
     # In a container other processes cannot be listed, and torch's message does not always name them.
     unexplained = 0 if gpu.memory_reserved is None else total - free - gpu.memory_reserved
-    if listed > max(live, cached) or (not listed and unexplained - 2 * GIB > max(live, cached)):
+    asked = requested(case.text)
+    foreign = listed or unexplained - (2 * GIB if case.live else _CONTEXT)
+    if foreign > max(live, cached) or (not case.live and foreign > max(0.3 * total, asked - free, GIB)):
         pids = ", ".join(str(process.pid) for process in gpu.other_processes[:5])
         holder = f"other processes (pid {pids}) hold {amount(listed)}"
         if not listed:
@@ -90,10 +96,15 @@ def _holder(case: Case, gpu: Gpu, weight: int) -> Evidence:
         if case.live and not listed:
             stop = "Find what holds it: another library in this process or, in a container, a job on the host."
         return Evidence("out_of_memory", weight, f"{state}; {holder}.", stop, action=Action.STOP_OTHERS, leads=True)
-    asked = float(first(case.text, r"tried to allocate (\d{1,9}(?:\.\d{1,9})?) gib") or 0) * GIB
-    if total and asked > 2 * total and not case.live:  # no offloading makes up for so much
-        reason = f"One allocation asked for {asked / GIB:,.0f} GiB, and the GPU has {amount(total)}."
-        return Evidence("out_of_memory", weight, reason, less_memory(case), leads=True)
+    if total and asked > total and not case.live:
+        reason = f"One allocation asked for {amount(asked)}, and the GPU has {amount(total)}."
+        return Evidence("out_of_memory", weight, reason, less_memory(case), leads=asked > 2 * total)
+    if asked and free > 2 * asked + _NEARLY_FULL and not case.live:
+        reason = f"{amount(asked)} were refused although {state}, so the limit lies elsewhere."
+        cap = "Raise the cap that the program sets with `torch.cuda.set_per_process_memory_fraction`."
+        host = "On Windows and WSL, the host's memory may be what is short: close programs, or enlarge the paging file."
+        fix = cap if case.matches(r"[gm]ib allowed") else in_order(case, defragment(case), (None, host))
+        return Evidence("out_of_memory", weight, reason, fix, leads=True)
     # torch empties its cache before it gives up, so after its own error a large cache is the failed step's tensors.
     would_fit = asked <= free + cached and not (case.live and case.has("cuda out of memory"))
     if would_fit and cached > (live if case.live else max(live // 4, GIB)):
@@ -101,7 +112,12 @@ def _holder(case: Case, gpu: Gpu, weight: int) -> Evidence:
         release = Action.RELEASE_MEMORY, EMPTY_CACHE
         can_release = case.live and case.edits_code
         return Evidence(
-            "out_of_memory", weight, reason, less_memory(case, release if can_release else defragment(case))
+            "out_of_memory",
+            weight,
+            reason,
+            less_memory(case, release if can_release else defragment(case)),
+            leads=not case.live,
         )
+    state = f"{amount(asked)} were asked for, and {state}" if asked and not case.live else state
     held = f"; this process's live tensors hold {amount(live)}" if live else ""
     return Evidence("out_of_memory", weight, f"{state}{held}.")

@@ -8,6 +8,7 @@ from cudnn_guard.diagnosis.evidence import FAIR, SLIGHT, WEAK
 from cudnn_guard.diagnosis.facts import Cause
 from cudnn_guard.diagnosis.reporter import Action
 from cudnn_guard.diagnosis.tables.gpus import GTX_16, MODEL_PATTERN
+from cudnn_guard.diagnosis.tables.shortages import EVALUATES, GROWS
 from cudnn_guard.diagnosis.text import WORKS
 
 _SETUP: tuple[Cause, ...] = ("arch_mismatch", "driver_mismatch", "library_conflict", "library_missing")
@@ -104,15 +105,7 @@ HINTS = (
         "Turn pinned memory off, as with the data loader's `pin_memory=False`. Otherwise use a smaller batch.",
         action=Action.NO_PINNING,
     ),
-    Hint(
-        r"\b(?:memory|vram)(?: usage| use| consumption)? (?:\w+ ){0,2}(?:grow|increas|climb|ris|accumulat)\w+ "
-        r"(?:\w+ ){0,3}(?:every|each|over time|until)|\bmore and more (?:gpu )?memory",
-        "The memory in use grows from step to step, so something keeps tensors alive.",
-        {"out_of_memory": WEAK},
-        "Keep no graph from step to step: evaluate under `torch.no_grad()`, and store `loss.item()` or "
-        "`x.detach().cpu()`, not the tensor.",
-        action=Action.NO_GRAD,
-    ),
+    Hint(f"{GROWS}|{EVALUATES}", "", {"out_of_memory": SLIGHT + 2}),
     Hint(
         r"\bcuda_visible_devices=\[",
         "CUDA cannot read a list in brackets in CUDA_VISIBLE_DEVICES, and then sees no GPU.",
@@ -138,22 +131,6 @@ HINTS = (
             "unknown": SLIGHT,
             **_SETUP_IS_SOUND,
         },
-    ),
-    Hint(
-        rf"(?<!not )\btrain(?:ing|s)? (?:\w+ )?{_PASSES}.{{0,60}}\b(?:test|eval|validat|infer)",
-        "Training fits and evaluation does not, as when that keeps gradients or takes whole inputs.",
-        {"out_of_memory": SLIGHT + 1},
-        "Evaluate under `torch.no_grad()`, with inputs and a batch no larger than in training.",
-        families=(None,),
-        action=Action.NO_GRAD,
-    ),
-    Hint(
-        r"\b(?:at|(?<!\d, )in|during|as|when|start|starts|begin|begins) (?:the )?(?:first )?(?:validat|evaluat)",
-        "It fails in validation, where a larger batch or a missing `no_grad` often needs more memory.",
-        {"out_of_memory": SLIGHT},
-        "Use a smaller batch, for validation above all, and validate without gradients. Save a checkpoint before each "
-        "validation, so that a failure costs no training.",
-        action=Action.SMALLER_BATCH,
     ),
     Hint(
         r"\b(?:only|just|always) (?:happens |fails |occurs )?on (?:one|that|this|a single|the same) (?:\w+ )?"

@@ -64,15 +64,13 @@ def test_versions_and_gpus(text, setup):
     [
         "Try torch 1.10.1 with CUDA 11.3.",
         "You need to upgrade to PyTorch 1.10 and cuDNN 8.2",
-        "pip install torch==1.10.1+cu113 torchvision==0.11.2+cu113 -f https://example.org/whl/cu113/stable.html",
-        "conda install pytorch==1.10.1 torchvision cudatoolkit=11.3 -c pytorch",
         "Use torch 1.10.1+cu113 instead",
         "It works for me with CUDA 11.3, and it works on an RTX 2080.",
         "cudatoolkit 11.3 fixed it",
         "Are you using an A100?",
     ],
 )
-def test_a_replys_setup_is_not_the_one_that_failed(reply):
+def test_a_suggested_setup_is_not_the_one_that_failed(reply):
     assert setup_in(f"{EXECUTION_FAILED} with torch 1.3.0\n\n{reply}") == ("1.3.0", None, None, [])
 
 
