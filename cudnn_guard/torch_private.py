@@ -51,6 +51,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)

@@ -64,6 +64,10 @@ def in_force(target: Target) -> list[Plan[Any]]:
     return stacked(remembered, (plan for plan in target.scope.imposed if plan.suits(target)))
 
 
+def all_plans() -> list[Plan[Any]]:
+    return [entry.plan for _, table in list(owners.values()) for entries in list(table.values()) for entry in entries]
+
+
 def has_plans_of(owner: object, kind: str) -> bool:
     """Whether the owner has plans for an operation of this kind, in either phase."""
     keys: Any = tuple(_cache.get(owner) or ())

@@ -17,7 +17,7 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind, classify, final_message
-from cudnn_guard.diagnosis.facts import Environment, Operation
+from cudnn_guard.diagnosis.facts import Environment, Memory, Operation
 from cudnn_guard.engine import handlers, tracebacks
 from cudnn_guard.engine.plan import Plan
 from cudnn_guard.engine.settings import Audience
@@ -50,6 +50,8 @@ class Fault:
     overflowed = False  # nothing was raised, since the allocator has turned to host memory
     missing = 0  # the bytes that it took there
     health: health.Health | None = None
+    memory: Memory | None = None  # what held it, if it ran short
+    began: float | None = None  # for an error, unless it has struck in the recovery from another
     current: Plan[Any] | None = None  # the plan that is being tried
     cure: tuple[Fault, Plan[Any]] | None = None  # what an inner level did about it meanwhile
 
