@@ -13,7 +13,7 @@ from cudnn_guard.cli.launch.startup.cudnn_guard_hook import RUN_LOG, SETTINGS
 
 _STARTUP = Path(__file__).with_name("startup")
 # All that the guard needs besides torch. They are pure Python, or fall back to it.
-_PACKAGES = ("cudnn_guard", "loguru", "packaging", "pynvml", "tenacity", "wrapt")
+_PACKAGES = ("cudnn_guard", "loguru", "pynvml", "tenacity", "wrapt")
 
 
 def environment(run_log: str, options: Mapping[str, Any]) -> dict[str, str]:
