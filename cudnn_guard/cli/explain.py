@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 from cudnn_guard.cli import markdown
 from cudnn_guard.cli.explain_files import NOT_TEXT, InputError, looks_binary
 from cudnn_guard.cli.explain_inputs import Input, display_name, read_inputs, redact
-from cudnn_guard.cli.findings import format_findings, format_ranking, printable, printable_lines, rivals
+from cudnn_guard.cli.findings import format_findings, format_ranking, printable_lines, rivals
 from cudnn_guard.diagnosis import diagnose
 from cudnn_guard.diagnosis.facts import Facts, Finding
 from cudnn_guard.diagnosis.reading import diagnose_log
 from cudnn_guard.diagnosis.versions import dotted
+from cudnn_guard.reporting import memory_text
+from cudnn_guard.reporting.layout import printable
 
 FORMAT_VERSION = 1
 FOUND, NO_GPU_ERROR, BAD_INPUT = 0, 1, 2
@@ -55,15 +57,19 @@ def main(args: argparse.Namespace) -> int:
     head.append(f"Read from the text: {read or 'no versions and no GPU model'}" if findings else _NOTHING_FOUND)
     if args.json:
         result = {"setup": setup, "first_failure": first_failure, "causes": list(map(dataclasses.asdict, findings))}
-        _show(json.dumps({"format_version": FORMAT_VERSION, **result}, indent=2))
+        summary = given.summary and {key: value for key, value in given.summary.to_dict().items() if key != "incidents"}
+        _show(json.dumps({"format_version": FORMAT_VERSION, **result, "summary": summary}, indent=2))
     else:
-        _show((_as_markdown if args.markdown else _as_text)(head, findings, args.all))
+        parts = [given.summary.text("The guard's reports")] if given.summary else []
+        morning = "\n".join([*parts, *(memory_text.bars(facts.memory) if facts.memory else ())])
+        morning = morning and f"{markdown.fenced(morning) if args.markdown else morning}\n\n"
+        _show(morning + (_as_markdown if args.markdown else _as_text)(head, findings, args.all))
     return FOUND if findings else NO_GPU_ERROR
 
 
 def _explain(given: Input, name: str) -> tuple[Facts, list[Finding]]:
     if given.incident:
-        return given.incident.facts, diagnose(given.incident.error, given.incident.facts)
+        return given.incident.facts, diagnose(given.incident.incident.error, given.incident.facts)
     facts, findings = diagnose_log(given.text)
     # A log with stray bytes is still a log, so only a file that gave nothing is judged by its looks.
     if not findings and looks_binary(given.text):

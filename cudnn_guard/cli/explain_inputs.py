@@ -7,14 +7,16 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from cudnn_guard.cli.explain_files import InputError, looks_binary, read_text
 from cudnn_guard.diagnosis.reading import LogReader, has_gpu_error
 from cudnn_guard.diagnosis.reading.first_failure import LogSummary, first_to_fail, summarise_log
 from cudnn_guard.diagnosis.reading.formats import unwrap_json
-from cudnn_guard.diagnosis.reading.incident import IncidentError, IncidentReport, read_incident
+from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.stored import IncidentError, IncidentReport, read_incident
+from cudnn_guard.reporting.summary import Summary
 
 MOST_FILES = 1024
 
@@ -32,6 +34,7 @@ class Input:
     text: str = ""
     incident: IncidentReport | None = None
     first_failure: str | None = None  # the file that was chosen from among several that failed
+    summary: Summary | None = None  # of the incident reports
 
 
 @dataclass(frozen=True)
@@ -57,18 +60,30 @@ def read_inputs(names: Sequence[str]) -> Input:
                 continue
             raise InputError(f"{display_name(name)}: {error}") from None
         if len(files) == 1:
-            return Input(text, incident)
+            return Input(text, incident, summary=_summary([incident] if incident else []))
         if incident:
             incidents.append((incident, name))
         elif (has_error := has_gpu_error(text)) or not looks_binary(text):
             logs.append(_Log(name, zlib.compress(text.encode(), 1), summarise_log(Path(name), text, has_error)))
     if not logs and not incidents:
         raise InputError(f"{display_name(names[0])}: it holds no log that can be read")
+    summary = _summary([report for report, _ in incidents])
     if incidents:
-        incident, name = min(incidents, key=lambda each: (each[0].recovered, each[0].time))
-        if not incident.recovered or not any(log.summary.failed for log in logs):
-            return Input(incident=incident, first_failure=name)
-    return _joined(logs)
+        report, name = min(incidents, key=lambda each: _gravity(each[0].incident))
+        if not report.incident.recovered or not any(log.summary.failed for log in logs):
+            return Input(incident=report, first_failure=name, summary=summary)
+    return replace(_joined(logs), summary=summary)
+
+
+def _gravity(incident: Incident) -> tuple[bool, bool, str]:
+    return incident.recovered, incident.exact, incident.time
+
+
+def _summary(reports: Sequence[IncidentReport]) -> Summary | None:
+    summary = Summary(endings=[report.ending for report in reports if report.ending])
+    for report in sorted(reports, key=lambda report: report.incident.time):
+        summary.add(report.incident)
+    return summary if reports else None
 
 
 def display_name(name: str) -> str:
@@ -103,7 +118,7 @@ def _files(names: Sequence[str]) -> Iterator[tuple[str, bool]]:
     for name in dict.fromkeys(names):
         is_folder = name != "-" and os.path.isdir(name)
         for file in _logs_in(name) if is_folder else [name]:
-            if next(count) > MOST_FILES:
+            if not os.path.basename(file).startswith("incident-") and next(count) > MOST_FILES:
                 raise InputError(f"{name}: there are more than {MOST_FILES:,} logs. Name those of the run that failed")
             yield file, not is_folder
 

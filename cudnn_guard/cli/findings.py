@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Iterable, Sequence
 
 from cudnn_guard.diagnosis.facts import Finding
+from cudnn_guard.reporting.layout import paragraph, printable
 
 TITLES = {
     "arch_mismatch": "The build does not support this GPU",
@@ -21,8 +21,6 @@ TITLES = {
     "unknown": "Not decided",
 }
 _MOST_RIVALS = 3
-_WIDTH = 100
-_GLUE = "\0"  # stands for a space inside a command, which must stay on one line to be copied
 
 
 def format_findings(findings: Iterable[Finding]) -> str:
@@ -52,20 +50,5 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def printable(text: str) -> str:
-    """Replace control characters, so that text from a log or a path cannot steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
-
-
 def _paragraph(label: str, text: str) -> str:
-    parts = printable(text).split("`")
-    parts[1::2] = [command.replace(" ", _GLUE) for command in parts[1::2]]
-    wrapped = textwrap.fill(
-        "`".join(parts),
-        _WIDTH,
-        initial_indent=f"   {label + ':':<5}",
-        subsequent_indent=" " * 8,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
-    return wrapped.replace(_GLUE, " ")
+    return paragraph(f"   {label + ':':<5}", text)

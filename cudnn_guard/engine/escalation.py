@@ -33,7 +33,7 @@ def examine(
         fault = Fault(error, kind, scope.audience(), inputs)
         fault.check_device()
         if scope.retrying is None:  # now, because a plan changes what holds the memory
-            fault.environment = report.environment_for(fault)
+            report.take_stock(fault)
     except Exception as problem:
         log_own_failure("examining an error", problem)
         return None

@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 import time
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime, timezone
+from pathlib import Path
 from typing import Any
 
 from cudnn_guard import environment
 from cudnn_guard.diagnosis import diagnose
+from cudnn_guard.diagnosis.advice.memory import memory_advice
 from cudnn_guard.diagnosis.errors import FaultKind
-from cudnn_guard.diagnosis.facts import Environment, Facts
-from cudnn_guard.engine.best_effort import best_effort, is_worth_a_line
+from cudnn_guard.diagnosis.facts import Environment, Facts, Memory
+from cudnn_guard.engine import progress, shortages
+from cudnn_guard.engine.best_effort import best_effort, is_worth_a_line, unseen
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Plan
 from cudnn_guard.engine.scope import Scope, backward_scopes, thread_state
 from cudnn_guard.engine.settings import Audience
-from cudnn_guard.reporting import text
+from cudnn_guard.holders.names import name_of
+from cudnn_guard.reporting import call_site, memory_text, text
 from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.layout import WIDTH
 from cudnn_guard.reporting.log import log
 from cudnn_guard.reporting.store import store
+from cudnn_guard.reporting.summary import Summary, keep
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
-MAX_KEPT_INCIDENTS = 1000
 _MAX_ERROR_TEXT = 20_000
 _ENVIRONMENT_STAYS_TRUE = 2.0  # seconds; one fault often strikes fifty layers in a row
 
@@ -37,18 +43,28 @@ class _Tally:
     layers: set[str | None] = field(default_factory=set)
 
 
-_tallies: WeakIdDict[dict[object, _Tally]] = WeakIdDict()
+history = Summary()  # of this process
+latest_reports: dict[Path, Path | None] = {}  # by folder
+tallies: WeakIdDict[dict[object, _Tally]] = WeakIdDict()
 _latest_environment: dict[object, tuple[float, Environment]] = {}
+_shown_holders: object = None  # one shortage may take several remedies
 held_lines: dict[object, str] = {}  # until the pass has ended, so that fifty layers get one line
 
 
-def environment_for(fault: Fault) -> Environment:
+def take_stock(fault: Fault) -> None:
+    """Note the state of the machine and of its memory, before a remedy changes that."""
+    fault.began, fault.environment = time.monotonic(), _environment_for(fault)
+    if fault.kind is FaultKind.MEMORY:
+        fault.memory = unseen("counting what holds the memory", shortages.examine, fault)
+
+
+def _environment_for(fault: Fault) -> Environment:
     key = (fault.message, fault.health)
     taken, known = _latest_environment.get(key, (0.0, None))
     if known is None or time.monotonic() - taken > _ENVIRONMENT_STAYS_TRUE:
         known = environment.collect()
         put_bounded(_latest_environment, key, (time.monotonic(), known), limit=1)
-    return known
+    return replace(known, packages=call_site.versions(fault.error))
 
 
 def report(fault: Fault, plan: Plan[Any] | None) -> str:
@@ -78,7 +94,7 @@ def repeat(plan: Plan[Any], scope: Scope, even_if_exact: bool = False) -> None:
         return
     for incidents in scope.incident_lists:
         if not any(known is incident for known in incidents):
-            _keep(incident, incidents)
+            keep(incident, incidents)
     if plan.reported_to.get(scope.site) is None:
         plan.reported_to.put(scope.site, True)
         for callback in scope.settings.on_incident:
@@ -107,6 +123,12 @@ def log_held_lines() -> None:
 
 
 def _report(fault: Fault, plan: Plan[Any] | None) -> str:
+    if fault.overflowed and plan and plan.adoptable:  # it answers the overflow that has been reported before
+        fault.memory = shortages.latest.memory if shortages.latest else None
+    elif fault.overflowed:
+        take_stock(fault)
+    progress.current.count_incident(0.0 if fault.began is None else time.monotonic() - fault.began)
+    model = fault.model() if fault.model else None
     facts, error = _facts(fault, plan), environment.redact(fault.text[-_MAX_ERROR_TEXT:])
     findings = diagnose(error, facts)
     action, reasons = (plan.action, []) if plan else text.why_not(_tried(fault), fault.reasons, fault.unrecoverable)
@@ -124,14 +146,20 @@ def _report(fault: Fault, plan: Plan[Any] | None) -> str:
         fix=findings[0].fix,
         rank=environment.rank()[0],
         time=_now(),
+        step=progress.current.step(is_training=bool(fault.training or (fault.memory and shortages.has_optimizer()))),
+        model=None if model is None else unseen("naming a model", name_of, model),
         details=json.dumps({"notes": notes, "causes": [asdict(each) for each in findings], "facts": asdict(facts)}),
     )
     if plan:
         plan.incident = incident
         plan.reported_to.put(fault.audience.site, True)
-    arguments = (incident, fault.location, fault.operation, findings, notes)
-    summary = best_effort("wording the report", text.summary, *arguments) or str(incident)
-    _log(fault, incident, summary, facts.environment)
+    if plan and fault.memory:
+        shortages.begin_watching(incident, fault.memory, fault.audience)
+    arguments = (incident, fault.location, facts, findings, notes)
+    # An error's note is not wrapped: whatever shows a traceback does that, and programs search it.
+    texts = (best_effort("wording the report", text.summary, *arguments, width) for width in (WIDTH, sys.maxsize))
+    wrapped, summary = (each or str(incident) for each in texts)
+    _log(fault, incident, wrapped, facts)
     _deliver(incident, fault.audience)
     return summary
 
@@ -150,7 +178,7 @@ def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
     # A device error speaks for itself, and may be that of another device.
     healthy = None if health is None or (health.healthy and fault.kind is FaultKind.DEVICE) else health.healthy
     return Facts(
-        environment=fault.environment if fault.environment.python else environment_for(fault),
+        environment=fault.environment if fault.environment.python else _environment_for(fault),
         operation=fault.operation,
         device_healthy=healthy,
         device_error=environment.redact(health.error) if health and health.error else None,
@@ -162,20 +190,29 @@ def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
         remedies=None if settings.remedies is None else tuple(sorted(settings.remedies)),
         eval_mode=None if model is None else not model.training,
         transient=plan is not None and plan.by_chance,
+        memory=fault.memory,
     )
 
 
-def _log(fault: Fault, incident: Incident, summary: str, machine: Environment) -> None:
+def _log(fault: Fault, incident: Incident, summary: str, facts: Facts) -> None:
     """In full once, and then counted. Faults are the same if they differ only in the layer and in numbers."""
+    global _shown_holders
     model, operation = fault.model and fault.model(), fault.operation
-    tallies = _tallies.setdefault(fault.audience.site if model is None else model, dict)
+    own = tallies.setdefault(fault.audience.site if model is None else model, dict)
     key = (_without_numbers(fault.message), operation.kind, operation.phase, incident.remedy, incident.exact)
-    tally = put_bounded(tallies, key, tallies.get(key) or _Tally())
+    tally = put_bounded(own, key, own.get(key) or _Tally())
     tally.count += 1
     tally.layers.add(fault.layer)
     level = "WARNING" if incident.recovered else "ERROR"
-    if tally.count == 1:
-        log(level, f"{summary}\n{best_effort('describing the machine', environment.describe, machine) or ''}")
+    if tally.count == 1 and incident.recovered and facts.memory and facts.memory.holders is _shown_holders:
+        log(level, f"{text.headline(incident, fault.location, operation)}. {incident.action}")
+    elif tally.count == 1:
+        _shown_holders = facts.memory.holders if facts.memory else _shown_holders
+        machine = best_effort("describing the machine", environment.describe, facts.environment)
+        is_first = machine and not history.incidents
+        log(level, f"{summary}\n\n{machine}" if is_first else summary)
+        if facts.memory:
+            best_effort("drawing a chart", memory_text.show_in_notebook, facts.memory)
     elif is_worth_a_line(tally.count) or key in held_lines:
         layers = f"{len(tally.layers)} layers of {type(model).__name__}" if model is not None else None
         if incident.recovered and layers and len(tally.layers) > 1 and operation.kind:
@@ -190,19 +227,28 @@ def _log(fault: Fault, incident: Incident, summary: str, machine: Environment) -
             log(level, line)
 
 
+def follow_up(incident: Incident, memory: Memory, audience: Audience) -> None:
+    """Tell what the steps after a shortage have shown, if that is news. Growth is an incident of its own."""
+    fix = memory_advice(memory) or incident.fix
+    if memory.growth is not None:
+        details = json.loads(incident.details)
+        details["facts"]["memory"] = asdict(memory)
+        later = replace(
+            incident, fix=fix, time=_now(), step=progress.current.steps or None, details=json.dumps(details)
+        )
+        _deliver(later, audience)
+    if memory.growth is not None or (memory.fixes and memory.fixes[0].text not in incident.fix):
+        log("WARNING", text.follow_up(memory, fix))
+
+
 def _deliver(incident: Incident, audience: Audience) -> None:
+    history.add(incident)
     for incidents in audience.incident_lists:
-        _keep(incident, incidents)
+        keep(incident, incidents)
     for directory in audience.settings.report_dirs:
-        best_effort(f"writing a report to {directory}", store, incident, directory)
+        latest_reports[directory] = best_effort(f"writing a report to {directory}", store, incident, directory)
     for callback in audience.settings.on_incident:
         best_effort("calling on_incident", callback, incident)
-
-
-def _keep(incident: Incident, incidents: list[Incident]) -> None:
-    incidents.append(incident)
-    if len(incidents) > MAX_KEPT_INCIDENTS:
-        del incidents[MAX_KEPT_INCIDENTS // 2]  # the first ones and the latest ones stay
 
 
 def _now() -> str:

@@ -12,6 +12,8 @@ from functools import partial, partialmethod
 from types import TracebackType
 from typing import Any
 
+from cudnn_guard.engine import summary
+
 Report = Callable[[BaseException | None], None]
 
 
@@ -78,6 +80,8 @@ def _in_worker(process: Any, report: Report, bootstrap: Callable[..., Any], *arg
             # torch.multiprocessing.spawn sends the error to its parent as text, and exits from the handler.
             report(error.__context__ if isinstance(error, SystemExit) and error.code else error)
             raise
+        finally:
+            summary.at_exit()  # a forked worker ends without running `atexit`
 
     process.run = watched
     return bootstrap(process, *args, **kwargs)

@@ -27,6 +27,12 @@ class CallSite(NamedTuple):
         return any(folder in self.path for folder in _INSTALLED)
 
 
+def is_users(module: str, path: str) -> bool:
+    """Whether a file is the program's own, and not a library's."""
+    is_foreign = path.startswith(_STANDARD_LIBRARY) or any(folder in path for folder in _INSTALLED)
+    return not is_foreign and module.partition(".")[0] not in _MACHINERY
+
+
 _given: ContextVar[CallSite | None] = ContextVar("cudnn_guard.call_site", default=None)
 
 
@@ -38,6 +44,16 @@ def current() -> CallSite | None:
                 site = site or _innermost(traceback.walk_stack(frame))
         del frame  # it may be this one, and a cycle would keep the callers' tensors
     return site
+
+
+def versions(error: BaseException | None) -> dict[str, str]:
+    """Our own version, and those of the installed libraries in this thread's stack and in the error's traceback."""
+    frames = (*traceback.walk_stack(sys._getframe(1)), *traceback.walk_tb(getattr(error, "__traceback__", None)))
+    paths = {str(frame.f_globals.get("__name__")).partition(".")[0]: frame.f_code.co_filename for frame, _ in frames}
+    names = [name for name, path in paths.items() if name not in _MACHINERY and any(map(path.__contains__, _INSTALLED))]
+    modules = ((name, sys.modules.get(name)) for name in ("cudnn_guard", "torch", *sorted(names)))
+    found = {name: getattr(module, "__dict__", {}).get("__version__") for name, module in modules if name[:1] != "_"}
+    return {name: str(version) for name, version in found.items() if isinstance(version, str)}
 
 
 def of_thread(thread: int) -> CallSite | None:

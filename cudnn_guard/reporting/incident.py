@@ -37,6 +37,10 @@ class Incident:
     rank: int | None
     time: str
     """In UTC, as ISO 8601."""
+    step: int | None = None
+    """How many optimizer steps the process had made under a guard; None if it is not known to make any."""
+    model: str | None = None
+    """The model's class and the program's name for it, as in "ResNet (`teacher`)"."""
     details: str = field(default="{}", repr=False, compare=False)
     """JSON text with the ranked causes and the facts; `to_dict()` has them parsed."""
 

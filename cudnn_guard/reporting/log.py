@@ -30,8 +30,8 @@ def log(level: str, text: str) -> None:
 
 
 def _point_at_the_user(record: Record) -> None:
-    """With loguru's `depth=`, `logger.disable("cudnn_guard")` would not work, and no other thread could be named."""
+    """Give the record the place in the user's program. Its name stays within the package, since filters go by that."""
     if (site := call_site.current()) is not None:
-        record["name"], record["function"], record["line"] = site.module, site.function, site.line
+        record["name"], record["function"], record["line"] = f"cudnn_guard.{site.module}", site.function, site.line
         record["file"].path, record["file"].name = site.path, os.path.basename(site.path)
         record["module"] = os.path.splitext(record["file"].name)[0]

@@ -6,9 +6,19 @@ import re
 from collections.abc import Sequence
 
 from cudnn_guard.diagnosis.errors import final_message
-from cudnn_guard.diagnosis.facts import Finding, Operation
+from cudnn_guard.diagnosis.facts import Facts, Finding, Memory, Operation
+from cudnn_guard.diagnosis.text import amount
+from cudnn_guard.reporting import memory_text
 from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.layout import printable, rows
 
+_IN_WORDS = {  # by the remedy's name
+    "release_memory": "freeing cached memory",
+    "disable_cudnn": "running without cuDNN",
+    "recompute": "recomputing activations",
+    "host_memory": "using host memory",
+    "split_batch": "splitting the batch or the operation",
+}
 _MAX_ERROR = 400
 _MAX_ACTION = 240
 _NOT_ALLOWED = " is not among the allowed remedies"
@@ -16,29 +26,55 @@ _NOT_ALLOWED = " is not among the allowed remedies"
 
 def headline(incident: Incident, location: str | None, operation: Operation) -> str:
     verb = "recovered from" if incident.recovered else "gave up on"
-    where = f" in {_one_line(location)}" if location else ""
+    where = f" in {printable(location)}" if location else ""
     what = ", ".join(filter(None, (operation.kind, operation.phase)))
     inexact = "" if incident.exact else ", but the result is not exact"
     return f"cudnn_guard {verb} {incident.cause}{where}{f' ({what})' if what else ''}{inexact}"
 
 
 def summary(
-    incident: Incident, location: str | None, operation: Operation, findings: Sequence[Finding], notes: Sequence[str]
+    incident: Incident,
+    location: str | None,
+    facts: Facts,
+    findings: Sequence[Finding],
+    notes: Sequence[str],
+    width: int,
 ) -> str:
-    best, *others = findings
+    """What holds the memory and what to do about it come first."""
+    (best, *others), operation, memory = findings, facts.operation, facts.memory
     inputs = zip(operation.dtypes, operation.shapes, strict=True)
-    rows = [
+    did, *more = (
+        re.split(r"(?<=[a-z)]\.) (?=[A-Z])", incident.action, maxsplit=1) if incident.recovered else [incident.action]
+    )
+    is_plain = memory is not None and best.cause == "out_of_memory" and best.confidence == "certain"
+    table = [
+        ("Fix", incident.fix),
+        *(("Or", f"{fix.text} That saves {amount(fix.saving)}.") for fix in (memory.fixes[1:] if memory else ())),
+        ("Did", did),
+        *(("Changes", caveat) for caveat in incident.caveats),
         ("Error", gist(incident.error)),
         ("Inputs", ", ".join(f"{dtype}{list(shape)}" for dtype, shape in inputs)),
-        ("Cause", f"{best.cause} ({best.confidence}). {best.evidence}"),
+        ("Where", ", ".join(filter(None, (incident.model, at_step(incident.step, incident.step))))),
+        ("Cause", "" if is_plain else f"{best.cause} ({best.confidence}). {best.evidence}"),
         ("Or", ", ".join(f"{other.cause} ({other.confidence})" for other in others[:2])),
-        ("Did", incident.action),
-        *(("Changes", caveat) for caveat in incident.caveats),
-        *(("Note", note) for note in notes),
-        ("Fix", incident.fix),
+        *(("Note", note) for note in (*more, *notes)),
+        ("Using", ", ".join(f"{name} {version}" for name, version in facts.environment.packages.items())),
     ]
-    lines = (f"  {label + ':':<9}{_one_line(text)}" for label, text in rows if text)
-    return "\n".join((headline(incident, location, operation), *lines))
+    bars = memory_text.bars(memory) if memory else []
+    return "\n".join((headline(incident, location, operation), *bars, *rows(table, width)))
+
+
+def follow_up(memory: Memory, fix: str) -> str:
+    """What the steps after a shortage have shown."""
+    growth = memory_text.growth(memory)
+    title = "memory keeps growing" if growth else f"a whole step has shown that it needs {amount(memory.need)}"
+    return "\n".join((f"cudnn_guard: {title}", *rows([("Grows", growth), ("Fix", fix)])))
+
+
+def at_step(first: int | None, last: int | None) -> str:
+    if first is None or last is None or first == last:
+        return "" if last is None else f"at step {last:,}"
+    return f"from step {first:,} to {last:,}"
 
 
 def many_layers(incident: Incident, layers: str, operation: Operation, count: int) -> str:
@@ -59,7 +95,11 @@ def why_not(tried: Sequence[str], reasons: Sequence[str], is_final: bool) -> tup
     left = left[-1:] + left[:-1] if is_final else left
     if barred:
         left.append(f"{_listed(barred)} {'is' if len(barred) == 1 else 'are'} not among the allowed remedies")
-    action = f"Tried {_listed(tried)} in vain, and raised the error" if tried else "Raised the error as it was"
+    action = (
+        f"Tried {_listed([_IN_WORDS.get(name, name) for name in tried])} in vain, and raised the error"
+        if tried
+        else "Raised the error as it was"
+    )
     notes = []
     for place, reason in enumerate(left):
         if not place or len(action) + len(reason) < _MAX_ACTION:
@@ -79,7 +119,3 @@ def gist(error: str) -> str:
 def _listed(names: Sequence[str]) -> str:
     *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def _one_line(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)

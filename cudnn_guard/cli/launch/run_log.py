@@ -7,21 +7,9 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-_INCIDENTS = "incidents"
-
-
-@dataclass(frozen=True)
-class IncidentSummary:
-    """The fields of an `Incident` that the launcher's summary shows."""
-
-    cause: str
-    layer: str | None
-    error: str
-    fix: str
-    remedy: str | None
-    recovered: bool
-    caveats: tuple[str, ...]
-    rank: int | None
+from cudnn_guard.reporting.incident import Incident
+from cudnn_guard.reporting.stored import convert
+from cudnn_guard.reporting.summary import Ending, Summary
 
 
 @dataclass(frozen=True)
@@ -30,18 +18,18 @@ class RunLog:
 
     folder: str
 
-    def add(self, entry: IncidentSummary) -> None:
+    def add(self, record: Incident | Ending) -> None:
         """One write, so that the lines of several processes do not mix. On another machine there is no folder."""
-        with contextlib.suppress(OSError), Path(self.folder, _INCIDENTS).open("ab", buffering=0) as file:
-            file.write(f"{json.dumps(asdict(entry))}\n".encode())
+        with contextlib.suppress(OSError), Path(self.folder, type(record).__name__).open("ab", buffering=0) as file:
+            file.write(f"{json.dumps(asdict(record))}\n".encode())
 
-    def entries(self) -> list[IncidentSummary]:
-        entries = []
-        for line in self.lines(_INCIDENTS):
-            with contextlib.suppress(ValueError):  # cut short by a full disk
-                values = json.loads(line)
-                entries.append(IncidentSummary(**{**values, "caveats": tuple(values["caveats"])}))
-        return entries
+    def summary(self) -> Summary:
+        summary = Summary()
+        for kind, add in ((Incident, summary.add), (Ending, summary.endings.append)):
+            for line in self.lines(kind.__name__):
+                with contextlib.suppress(ValueError):  # cut short by a full disk
+                    add(convert(json.loads(line), kind))
+        return summary
 
     def lines(self, name: str) -> list[str]:
         try:

@@ -1,0 +1,83 @@
+"""`summary()`, and keeping it up to date as the program goes on."""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import os
+from collections.abc import Callable
+from dataclasses import asdict
+
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from cudnn_guard.allocator import fallback
+from cudnn_guard.engine import cache, progress, report, shortages
+from cudnn_guard.engine.best_effort import best_effort, unseen
+from cudnn_guard.engine.scope import Scope
+from cudnn_guard.reporting.log import log
+from cudnn_guard.reporting.store import add_ending
+from cudnn_guard.reporting.summary import Ending, Summary
+
+tell_launcher: Callable[[Ending], None] | None = None  # under `cudnn-guard run`, which prints one summary for all
+_in_last_step: set[str] = set()  # the remedies; a model that has ended since has taken its plans with it
+
+
+def summary() -> Summary:
+    """What the guard has done in this process so far, under any of its forms."""
+    in_use = tuple(sorted(_remedies_in_use() | _in_last_step))
+    ending = Ending(in_use, progress.current.costs(), shortages.latest.memory if shortages.latest else None)
+    faults = {key: copy.copy(fault) for key, fault in list(report.history.faults.items())}
+    return Summary(list(report.history.incidents), [ending], faults)
+
+
+def after_update(optimizer: Optimizer, scope: Scope) -> None:
+    global _in_last_step
+    if report.history.incidents:
+        _in_last_step = _remedies_in_use()
+    if progress.current.count_step(optimizer, scope.latest_model(), bool(_in_last_step)):
+        before_model(None, scope)
+
+
+def before_model(model: Module | None, scope: Scope) -> None:
+    watch = shortages.latest
+    if watch is not None and watch.told is not None and scope.retrying is None and not scope.dry_run:
+        unseen("watching the memory", _sample, watch, model)
+
+
+def at_exit() -> None:
+    """Log the summary if anything has happened, and complete the reports."""
+    if report.history.incidents:
+        best_effort("writing the summary", _tell, summary())
+        start_over()
+
+
+def start_over() -> None:
+    """A forked child has a history of its own."""
+    report.history, progress.current, shortages.latest = Summary(), progress.Progress(), None
+    for table in (report.latest_reports, report.tallies.entries, shortages.watches.entries, _in_last_step):
+        table.clear()
+
+
+def _sample(watch: shortages.Watch, model: Module | None) -> None:
+    if (told := watch.told) is not None and (memory := shortages.sample(watch, model)) is not None:
+        report.follow_up(told[0], memory, told[1])
+
+
+def _tell(final: Summary) -> None:
+    if tell_launcher is not None:
+        tell_launcher(final.endings[0])
+    else:
+        log("WARNING", final.text("cudnn_guard's summary"))
+    for path in filter(None, report.latest_reports.values()):
+        add_ending(path, asdict(final.endings[0]))
+
+
+def _remedies_in_use() -> set[str]:
+    used = {plan.remedy for plan in cache.all_plans()}
+    return used | {"host_memory"} if fallback.on_host() else used
+
+
+atexit.register(at_exit)  # early, so that it runs after the hooks that may still report an error
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=start_over)
