@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from cudnn_guard._version import __version__
 
 if TYPE_CHECKING:
+    from cudnn_guard.engine.summary import summary
     from cudnn_guard.environment.health import device_is_healthy
     from cudnn_guard.guard import cudnn_guard, install, safe_cudnn, uninstall
     from cudnn_guard.reporting.incident import Incident
@@ -23,6 +24,7 @@ __all__ = [
     "device_is_healthy",
     "install",
     "safe_cudnn",
+    "summary",
     "uninstall",
 ]
 
@@ -34,6 +36,7 @@ _HOMES = {
     "device_is_healthy": "environment.health",
     "install": "guard",
     "safe_cudnn": "guard",
+    "summary": "engine.summary",
     "uninstall": "guard",
 }
 

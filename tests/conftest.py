@@ -5,6 +5,7 @@ import torch
 from loguru import logger
 
 from cudnn_guard import torch_private
+from cudnn_guard.engine import summary
 from cudnn_guard.state import threads
 
 
@@ -38,6 +39,13 @@ def _no_threads_of_earlier_tests():
         if threads.are_others_running():
             patch.setattr(threads, "_is_ours", lambda thread: thread in left or is_ours(thread))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_history():
+    """Each test is a process of its own to `summary()` and to `Incident.step`."""
+    yield
+    summary.start_over()
 
 
 @pytest.fixture

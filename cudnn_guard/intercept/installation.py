@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine import escalation, scope
+from cudnn_guard.engine import escalation, progress, scope
 from cudnn_guard.engine.scope import Scope, ThreadState, innermost, open_scopes, thread_state
 from cudnn_guard.engine.settings import Form, Settings
 from cudnn_guard.intercept import indices, modules, operations, training
@@ -120,6 +120,7 @@ def _install() -> None:
 
 
 def _uninstall() -> None:
+    progress.current.has_gaps = True
     torch_private.BEFORE_OPTIMIZER_STEP.pop(_KEY, None)
     torch_private.AFTER_OPTIMIZER_STEP.pop(_KEY, None)
     torch_private.intercept_module_calls(None)

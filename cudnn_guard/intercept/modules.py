@@ -13,7 +13,7 @@ from torch.utils.data import get_worker_info
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
-from cudnn_guard.engine import escalation, report, retry, scope
+from cudnn_guard.engine import escalation, report, retry, scope, summary
 from cudnn_guard.engine.best_effort import best_effort, unseen
 from cudnn_guard.engine.scope import Scope, run_in_model, thread_state
 from cudnn_guard.environment import health
@@ -44,6 +44,7 @@ def on_module(
         return run_in_model(run, (args, kwargs), guards_ops=torch_private.is_replica(module) or None)
     for rescuer in current.settings.rescuers if current.retrying is None else ():
         best_effort("telling a Rescue of a model", rescuer.before_forward, module)
+    summary.before_model(module, current)
     events.before_model(current)
     begun = unseen("watching a model", _begin, module, run, eager, (args, kwargs), current)
     if begun is None:

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine import report, scope
+from cudnn_guard.engine import report, scope, summary
 from cudnn_guard.engine.best_effort import unseen
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.environment import health
@@ -75,6 +75,7 @@ def before_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 def after_update(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if not is_dynamo_compiling() and (current := scope.current()) is not None:
+        summary.after_update(optimizer, current)
         events.after_update(current)
         for rescuer in current.settings.rescuers:
             rescuer.after_optimizer_step(optimizer)

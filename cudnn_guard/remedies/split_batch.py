@@ -23,7 +23,6 @@ from cudnn_guard.microbatch.batch_dims import spans
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
-from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
@@ -150,9 +149,8 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
             yield MicroBatched(counts.more_than(count), tier, cost=cost, may_be_inexact=tier is Tier.INEXACT)
         elif last is not None and not last.refused:
             fault.refuse(last.why_in_vain(fault.settings.min_batch))
-            if fault.kind is FaultKind.MEMORY and not fault.notes:
-                fault.note(device_memory.describe_holders(target.models()))
-                fault.notes += [ADVICE] if fault.training and fault.audience.form == "decorator" else []
+            if fault.kind is FaultKind.MEMORY and fault.training and fault.audience.form == "decorator":
+                fault.note(ADVICE)
 
 
 def _is_likely_futile(tier: Tier, target: Target) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from cudnn_guard.allocator import fallback
 from cudnn_guard.state.weak import WeakIdDict
@@ -54,21 +53,3 @@ def room_on(device: torch.device | None) -> int | None:
     if on_host := fallback.on_host(device):  # torch does not say how much of that is in use, so all of it may be free
         held = min(held, torch.cuda.memory_reserved(device) - on_host)
     return limit_on(device) - held
-
-
-def describe_holders(models: Iterable[Module]) -> str:
-    """What holds the memory, when nothing fits."""
-    weights = {id(weight): weight for model in models for weight in model.parameters()}.values()
-    grads = [weight.grad for weight in weights if weight.is_leaf and weight.grad is not None]  # or torch would warn
-    own = sum(tensor.nbytes for tensor in (*weights, *grads))
-    text = f"The weights {'and their gradients ' if grads else ''}hold {own / MIB:,.0f} MiB"
-    if (device := next((weight.device for weight in weights if weight.is_cuda), None)) is None:
-        return f"{text}; other tensors and the activations come on top."
-    free, total = torch.cuda.mem_get_info(device)
-    live, reserved = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-    return (
-        f"{text}, other live tensors {max(0, live - own) / MIB:,.0f} MiB, torch's cache "
-        f"{(reserved - live) / MIB:,.0f} MiB, and other processes with the CUDA context "
-        f"{max(0, total - free - reserved) / MIB:,.0f} MiB. That leaves {(room_on(device) or 0) / MIB:,.0f} MiB for "
-        "the activations."
-    )

@@ -76,7 +76,7 @@ def test_they_go_there_too_where_the_allocator_has_no_fallback(form, monkeypatch
 def test_a_remedy_that_is_not_allowed_is_not_said_to_have_been_tried():
     with safe_cudnn() as guard, pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         survive(NoModules, "block", 0.01, host_memory=1000, **ONLY)
-    assert "Tried host_memory in vain" in caught.value.__notes__[0]
+    assert "Tried using host memory in vain" in caught.value.__notes__[0]
     assert guard.incidents[-1].to_dict()["facts"]["not_cured_by"] == ["host_memory"]
 
 

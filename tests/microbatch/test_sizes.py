@@ -92,7 +92,7 @@ def test_min_batch_is_kept_and_the_report_says_what_holds_the_memory(form, model
         Guarding(form, min_batch=8)(step, model)
     (note,) = caught.value.__notes__
     assert "8 micro-batches of at most 8 of the 64 rows" in note
-    assert "The weights hold" in note
+    assert "weights of Sequential" in note
 
 
 def test_giving_up_leaves_the_probe_no_trace():
