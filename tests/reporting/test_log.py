@@ -13,6 +13,8 @@ from cudnn_guard import safe_cudnn
 from cudnn_guard.reporting.log import log
 from cudnn_guard.testing import inject
 
+NAME = f"cudnn_guard.{__name__}"
+
 
 @pytest.fixture
 def records():
@@ -32,7 +34,7 @@ def train():
         line = inspect.currentframe().f_lineno
         loss = nn.Sequential(nn.Conv2d(1, 1, 1))(torch.ones(1, 1, 2, 2)).sum()
         loss.backward()
-    return {"forward": (__name__, __file__, "train", line + 1), "backward": (__name__, __file__, "train", line + 2)}
+    return {"forward": (NAME, __file__, "train", line + 1), "backward": (NAME, __file__, "train", line + 2)}
 
 
 @pytest.mark.parametrize("phase", ["forward", "backward"])
@@ -49,7 +51,7 @@ def test_it_passes_over_an_installed_library(records):
     thread = threading.Thread(target=names["call"], args=(log,))
     thread.start()
     thread.join()
-    assert [record["name"] for record in records] == [__name__, "library"]
+    assert [record["name"] for record in records] == [NAME, "cudnn_guard.library"]
 
 
 def test_loguru_can_still_turn_the_package_off(records):
@@ -60,6 +62,15 @@ def test_loguru_can_still_turn_the_package_off(records):
     finally:
         logger.enable("cudnn_guard")
     assert fault.fired and records == []
+
+
+@pytest.mark.parametrize(("choice", "count"), [("cudnn_guard", 1), ({"cudnn_guard": False}, 0), ({"tests": False}, 1)])
+def test_logurus_filters_know_the_package(choice, count):
+    found = []
+    sink = logger.add(found.append, filter=choice)
+    log("WARNING", "news")
+    logger.remove(sink)
+    assert len(found) == count
 
 
 def test_a_progress_bar_leaves_its_line_and_comes_back(capsys):

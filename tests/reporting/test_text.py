@@ -49,7 +49,7 @@ def test_many_layers_that_lose_cudnn_get_one_line(form, logs):
 
 def test_inference_hears_nothing_of_training(form, logs):
     (incident,) = incidents_of(form, convs().eval(), "out_of_memory", grad=False)
-    report = logs[0].partition(incident.fix)[0] + incident.fix
+    report = logs[0].partition("\n\n")[0] + incident.fix
     assert not [word for word in ("loss", "gradient", "optimizer", "no_grad", "checkpoint") if word in report]
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from cudnn_guard import Incident
 from cudnn_guard.cli.launch import startup
-from cudnn_guard.cli.launch.run_log import IncidentSummary, RunLog
+from cudnn_guard.cli.launch.run_log import RunLog
 from cudnn_guard.cli.launch.summary import summarise
 from cudnn_guard.cli.launch.supervision import ProcessResult
 from tests.cli.run.conftest import DEADLINE
@@ -73,7 +74,8 @@ def run_log(tmp_path):
 def entry(layer="conv", recovered=True, caveats=()):
     remedy = "disable_cudnn" if recovered else None
     error = "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"
-    return IncidentSummary("cudnn_bug", layer, error, "Upgrade.", remedy, recovered, caveats, rank=1)
+    outcome = {"remedy": remedy, "recovered": recovered, "exact": not caveats, "caveats": caveats, "replayed": False}
+    return Incident(cause="cudnn_bug", layer=layer, error=error, fix="Upgrade.", action="", rank=1, time="", **outcome)
 
 
 def test_the_summary_is_short_and_puts_the_worst_first(run_log):
@@ -82,13 +84,14 @@ def test_the_summary_is_short_and_puts_the_worst_first(run_log):
     run_log.add(entry("norm", caveats=("Batch norm saw slices.",)))
     run_log.add(entry("head", recovered=False))
     lines = summarise(ProcessResult(1), run_log).splitlines()
-    assert lines[:4] == [
+    assert lines == [
         "cudnn-guard: 102 incidents, 101 recovered, 1 not.",
         "  1 x cudnn_bug in head on rank 1: not recovered",
-        "  1 x cudnn_bug in norm on rank 1: recovered by disable_cudnn",
-        "  2 x cudnn_bug in block.0 on rank 1: recovered by disable_cudnn",
+        "  1 x cudnn_bug in norm on rank 1: recovered by disable_cudnn, not exactly",
+        "  100 x cudnn_bug in 50 layers on rank 1: recovered by disable_cudnn",
+        "  Exact:   No, the result changed. Batch norm saw slices.",
+        "  Fix:     Upgrade.",
     ]
-    assert lines[11:] == ["  and 84 more", "  Caveat: Batch norm saw slices.", "  Fix for cudnn_bug: Upgrade."]
 
 
 @pytest.mark.parametrize("status", [0, -2, -15])
