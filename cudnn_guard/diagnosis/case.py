@@ -183,7 +183,7 @@ class Case:
     def weights_do_not_fit(self) -> bool:
         """Whether it fails as a model is moved or loaded."""
         return self.matches(
-            r"in (?:_apply|_load_state_dict_into\w+|set_module_tensor_to_device|caching_allocator_warmup)\b"
+            r"in (?:(?:module\.)?_apply|module\.to|_load_state_dict_into\w+|set_module_tensor_to_device|caching_allocator_warmup)\b"
             r"|\bin from_pretrained\b|\b(?:when|while) loading (?:the |a )?(?:\S+ )?(?:model|checkpoint|weights)\b"
         )
 

@@ -86,6 +86,11 @@ def _holder(case: Case, gpu: Gpu, weight: int) -> Evidence:
     # In a container other processes cannot be listed, and torch's message does not always name them.
     unexplained = 0 if gpu.memory_reserved is None else total - free - gpu.memory_reserved
     asked = requested(case.text)
+    if total and asked > total and not case.live:
+        reason = f"One allocation asked for {amount(asked)}, and the GPU has {amount(total)}."
+        scores = "So large a tensor is often attention's scores, which flash attention or xformers never makes."
+        fix = less_memory(case) + ("" if case.has_failed(Action.LEANER_ATTENTION) else f" {scores}")
+        return Evidence("out_of_memory", weight, reason, fix, leads=asked > 2 * total)
     foreign = listed or unexplained - (2 * GIB if case.live else _CONTEXT)
     if foreign > max(live, cached) or (not case.live and foreign > max(0.3 * total, asked - free, GIB)):
         pids = ", ".join(str(process.pid) for process in gpu.other_processes[:5])
@@ -96,9 +101,6 @@ def _holder(case: Case, gpu: Gpu, weight: int) -> Evidence:
         if case.live and not listed:
             stop = "Find what holds it: another library in this process or, in a container, a job on the host."
         return Evidence("out_of_memory", weight, f"{state}; {holder}.", stop, action=Action.STOP_OTHERS, leads=True)
-    if total and asked > total and not case.live:
-        reason = f"One allocation asked for {amount(asked)}, and the GPU has {amount(total)}."
-        return Evidence("out_of_memory", weight, reason, less_memory(case), leads=asked > 2 * total)
     if asked and free > 2 * asked + _NEARLY_FULL and not case.live:
         reason = f"{amount(asked)} were refused although {state}, so the limit lies elsewhere."
         cap = "Raise the cap that the program sets with `torch.cuda.set_per_process_memory_fraction`."

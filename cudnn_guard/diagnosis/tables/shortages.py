@@ -29,10 +29,11 @@ GROWS = (
 EVALUATES = (
     r"\b(?:at|(?<!\d, )in|during|as|when|starts?|begins?|reaches) (?:the |its )?(?:first )?(?:validat|evaluat)"
     rf"|(?<!not )\btrain(?:ing|s)? (?:\w+ ){{0,3}}(?:{WORKS}|fine|ok)\b.{{0,60}}\b(?:test|eval|validat|infer)"
+    r"|\b(?:after|end of) (?:the )?(?:first|1st|one) epoch"
     r"|, in _?(?:val|eval|test|(?:valid|evalu)at(?:e|ion))(?:_\w+)? "
 )
 _IS_LATE = (
-    r"(?<!starting training )\b(?:after|than) (?:about |around |some |a |executing )?(?:[\d,]{1,9}k?|few|several|many"
+    r"(?<!starting training )\b(?:after|than) (?:about |around |some |a |executing |maybe )?(?:[\d,]{1,9}k?|few|several|many"
     r"|two|three|hundreds of|thousands of) (?:epochs|iterations|steps|batches|hours|images|requests)"
     r"|\b(?:epoch\W{0,3}(?:[2-9]|\d{2,4})|(?:step|iter(?:ation)?)\W{0,3}[1-9]\d{1,6})\b(?!.{1500}).*out of memory"
 )
