@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import time
 import weakref
@@ -40,7 +41,8 @@ class Progress:
         if not self.steps & (self.steps - 1):  # reading the allocator's figures takes too long for every step
             self.has_trained_in_eval_mode = model is not None and not model.training
             if torch.cuda.is_initialized() and not self._has_had_incident:
-                self.earlier_peak = torch.cuda.max_memory_allocated()
+                with contextlib.suppress(RuntimeError):  # a pluggable allocator has none
+                    self.earlier_peak = torch.cuda.max_memory_allocated()
         timed, now = self._timed and self._timed(), time.monotonic()
         if timed is None:
             self._timed = weakref.ref(optimizer)

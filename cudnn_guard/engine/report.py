@@ -154,7 +154,7 @@ def _report(fault: Fault, plan: Plan[Any] | None) -> str:
         plan.incident = incident
         plan.reported_to.put(fault.audience.site, True)
     if plan and fault.memory:
-        shortages.begin_watching(incident, fault.memory, fault.audience)
+        shortages.begin_watching(incident, fault.memory)
     arguments = (incident, fault.location, facts, findings, notes)
     # An error's note is not wrapped: whatever shows a traceback does that, and programs search it.
     texts = (best_effort("wording the report", text.summary, *arguments, width) for width in (WIDTH, sys.maxsize))

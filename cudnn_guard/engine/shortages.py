@@ -18,7 +18,6 @@ from cudnn_guard.diagnosis.facts import Memory
 from cudnn_guard.engine import progress, tracebacks
 from cudnn_guard.engine.fault import Fault, requested_bytes
 from cudnn_guard.engine.scope import backward_scopes
-from cudnn_guard.engine.settings import Audience
 from cudnn_guard.environment import health
 from cudnn_guard.holders import program
 from cudnn_guard.holders.census import Census
@@ -47,7 +46,7 @@ class Watch:
     samples: list[Sizes] = field(default_factory=list)
     counts_steps: bool = False  # or else the calls of one model
     model: weakref.ref[Module] | None = None
-    told: tuple[Incident, Audience] | None = None  # while it is being watched
+    told: Incident | None = None  # while it is being watched
 
 
 latest: Watch | None = None
@@ -81,14 +80,15 @@ def has_optimizer() -> bool:
     return latest is not None and latest.counts_steps
 
 
-def begin_watching(incident: Incident, memory: Memory, audience: Audience) -> None:
+def begin_watching(incident: Incident, memory: Memory) -> None:
     if latest is not None and latest.memory is memory and not latest.samples and latest.told is None:
-        latest.told = incident, audience
+        latest.told = incident
 
 
-def sample(watch: Watch, model: Module | None) -> Memory | None:
+def sample(watch: Watch, model: Module | None, host_limit: fallback.Limit) -> Memory | None:
     """After a step, or ahead of a model's call. Returns the final account once there are enough samples."""
     global _stale_peak
+    watch.counts_steps &= progress.current.step(is_training=True) is not None  # not those made outside the guard
     if model is not None and (watch.model is None or watch.model() is None):
         watch.model = weakref.ref(model)
     is_due = model is None if watch.counts_steps else model is not None and watch.model and watch.model() is model
@@ -101,7 +101,7 @@ def sample(watch: Watch, model: Module | None) -> Memory | None:
         watch.shortage = watch.shortage.with_peak(usage.peak)
     watch.samples.append(watch.shortage.sample(census, usage))
     if is_last := len(watch.samples) == _SAMPLES:
-        unit, room = "step" if watch.counts_steps else "call", fallback.room(told[1].settings.host_limit)
+        unit, room = "step" if watch.counts_steps else "call", fallback.room(host_limit)
         watch.shortage, _stale_peak = watch.shortage.with_growth(watch.samples, census, unit, room), usage.peak
     watch.memory, watch.told = watch.shortage.memory(), None if is_last else told
     return watch.memory if is_last else None

@@ -42,7 +42,7 @@ def after_update(optimizer: Optimizer, scope: Scope) -> None:
 def before_model(model: Module | None, scope: Scope) -> None:
     watch = shortages.latest
     if watch is not None and watch.told is not None and scope.retrying is None and not scope.dry_run:
-        unseen("watching the memory", _sample, watch, model)
+        unseen("watching the memory", _sample, watch, model, scope)
 
 
 def at_exit() -> None:
@@ -59,9 +59,11 @@ def start_over() -> None:
         table.clear()
 
 
-def _sample(watch: shortages.Watch, model: Module | None) -> None:
-    if (told := watch.told) is not None and (memory := shortages.sample(watch, model)) is not None:
-        report.follow_up(told[0], memory, told[1])
+def _sample(watch: shortages.Watch, model: Module | None, scope: Scope) -> None:
+    if (told := watch.told) is not None and (
+        memory := shortages.sample(watch, model, scope.settings.host_limit)
+    ) is not None:
+        report.follow_up(told, memory, scope.audience())
 
 
 def _tell(final: Summary) -> None:

@@ -16,8 +16,8 @@ _INDENT = 11
 
 def bars(memory: Memory) -> list[str]:
     """Plain ASCII, since a log's encoding is not known."""
-    total = sum(holder.size for holder in memory.holders)
-    lines = rows([("Memory", _title(memory))]) if total else []
+    total = sum(abs(holder.size) for holder in memory.holders) or 1  # a stored report may hold anything
+    lines = rows([("Memory", _title(memory))]) if memory.holders else []
     for holder in memory.holders:
         start = f"{amount(holder.size):>{_INDENT + 9}} {'#' * max(1, round(_BAR * holder.size / total)):<{_BAR}} "
         name = textwrap.wrap(printable(holder.name), WIDTH - len(start), max_lines=2, placeholder="...")

@@ -43,21 +43,18 @@ def summary(
     """What holds the memory and what to do about it come first."""
     (best, *others), operation, memory = findings, facts.operation, facts.memory
     inputs = zip(operation.dtypes, operation.shapes, strict=True)
-    did, *more = (
-        re.split(r"(?<=[a-z)]\.) (?=[A-Z])", incident.action, maxsplit=1) if incident.recovered else [incident.action]
-    )
     is_plain = memory is not None and best.cause == "out_of_memory" and best.confidence == "certain"
     table = [
         ("Fix", incident.fix),
         *(("Or", f"{fix.text} That saves {amount(fix.saving)}.") for fix in (memory.fixes[1:] if memory else ())),
-        ("Did", did),
+        ("Did", incident.action),
         *(("Changes", caveat) for caveat in incident.caveats),
         ("Error", gist(incident.error)),
         ("Inputs", ", ".join(f"{dtype}{list(shape)}" for dtype, shape in inputs)),
         ("Where", ", ".join(filter(None, (incident.model, at_step(incident.step, incident.step))))),
         ("Cause", "" if is_plain else f"{best.cause} ({best.confidence}). {best.evidence}"),
         ("Or", ", ".join(f"{other.cause} ({other.confidence})" for other in others[:2])),
-        *(("Note", note) for note in (*more, *notes)),
+        *(("Note", note) for note in notes),
         ("Using", ", ".join(f"{name} {version}" for name, version in facts.environment.packages.items())),
     ]
     bars = memory_text.bars(memory) if memory else []

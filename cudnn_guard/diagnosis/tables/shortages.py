@@ -33,8 +33,8 @@ EVALUATES = (
     r"|, in _?(?:val|eval|test|(?:valid|evalu)at(?:e|ion))(?:_\w+)? "
 )
 _IS_LATE = (
-    r"(?<!starting training )\b(?:after|than) (?:about |around |some |a |executing |maybe )?(?:[\d,]{1,9}k?|few|several|many"
-    r"|two|three|hundreds of|thousands of) (?:epochs|iterations|steps|batches|hours|images|requests)"
+    r"(?<!starting training )\b(?:after|than) (?:about |around |some |a |executing |maybe )?(?:[\d,]{1,9}k?|few"
+    r"|several|many|two|three|hundreds of|thousands of) (?:epochs|iterations|steps|batches|hours|images|requests)"
     r"|\b(?:epoch\W{0,3}(?:[2-9]|\d{2,4})|(?:step|iter(?:ation)?)\W{0,3}[1-9]\d{1,6})\b(?!.{1500}).*out of memory"
 )
 _TRAINER = r"transformers|\btrainer\b|trainingarguments|compute_metrics|fine-?tun"
