@@ -219,7 +219,7 @@ def mode_for(budget: Budget, scope: Scope) -> MemoryPressureMode:
 def how_slow(budget: Budget, as_ratio: bool) -> str:
     measured, size = budget.meter.describe(as_ratio), describe_size(fallback.pinned())
     how = f", which takes {measured}" if measured else ", which is slow"
-    return f"with up to {size} in host memory{how}. A smaller input, or {size} more on the GPU, would end that."
+    return f"with up to {size} in host memory{how}; {size} more on the GPU would end that."
 
 
 def _budget_of(target: Target) -> Budget:

@@ -10,7 +10,7 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.memory.plan import MemoryPlan
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
-_ACTION = "From now on, backward recomputes as many activations as it must."
+_ACTION = "backward recomputes as many activations as it must."
 
 
 @dataclass
@@ -26,9 +26,9 @@ class Recompute(MemoryPlan):
 
 def plans(fault: Fault, target: Target) -> Iterator[Recompute]:
     if fault.overflowed:
-        plan = Recompute(cost=1.25, action=_ACTION)
+        plan = Recompute(cost=1.25, action=f"From now on, {_ACTION}")
     else:
         caveats = rnn_dropout_caveats(target.models())
-        plan = Recompute(cost=1.25, action=f"{target.rerun_action}. {_ACTION}", caveats=caveats)
+        plan = Recompute(cost=1.25, action=f"{target.rerun_action}, and from now on {_ACTION}", caveats=caveats)
     if fault.training and plan.is_worth_trying(fault, target):
         yield plan
