@@ -76,8 +76,9 @@ def _tell(final: Summary) -> None:
 
 
 def _remedies_in_use() -> set[str]:
-    used = {plan.remedy for plan in cache.all_plans()}
-    return used | {"host_memory"} if fallback.on_host() else used
+    """A plan that was adopted but has not served yet has had no incident."""
+    used = {plan.remedy for plan in cache.all_plans()} | ({"host_memory"} if fallback.on_host() else set())
+    return used.intersection(fault.last.remedy for fault in list(report.history.faults.values()))
 
 
 atexit.register(at_exit)  # early, so that it runs after the hooks that may still report an error
