@@ -616,6 +616,13 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
                     yield tensor
 
 
+def result_shapes(node: Node) -> list[tuple[int, ...]]:
+    """Those of an operation that saves tensors. They stay readable after backward has freed these."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return [tuple(each.shape) for each in node._input_metadata] if _saved_names(type(node)) else []
+    return []
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass has ended. That pass raises what it raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

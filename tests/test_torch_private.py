@@ -434,3 +434,11 @@ def test_the_allocators_settings_are_read_and_written():
     assert private.allocator_settings() == "max_split_size_mb:512"
     private.set_allocator_settings(before)
     assert private.custom_allocator is not None
+
+
+def test_a_graph_keeps_the_shapes_of_its_results_after_backward():
+    result = torch.ones(2, 3, requires_grad=True).exp()
+    view = result.view(6)
+    view.sum().backward()
+    assert (torch_private.result_shapes(result.grad_fn), torch_private.result_shapes(view.grad_fn)) == ([(2, 3)], [])
+    assert list(torch_private.own_modules(torch.nn.Sequential(torch.nn.ReLU()))) == ["0"]
