@@ -16,12 +16,13 @@ _MOST_NODES = 30_000
 _MOST_GROUPS = 3
 
 
-class Saved(NamedTuple):
-    """One saved tensor."""
+class Operation(NamedTuple):
+    """One node of a graph."""
 
-    tensor: Tensor
+    node: Any
+    saved: list[Tensor]
     layer: str  # that of the weight which was used last
-    keeper: Named | None  # the variable that keeps it, if its graph was made before the last update
+    keeper: Named | None  # the variable that keeps it, if it was made before the last update
     is_compiled: bool
 
 
@@ -54,7 +55,7 @@ class Graphs:
                         self._users[child].append(node)
                         stack.append(child)
 
-    def saved(self, layers: Mapping[int, str], is_safe: Callable[[], bool]) -> Iterator[Saved]:
+    def operations(self, layers: Mapping[int, str], is_safe: Callable[[], bool]) -> Iterator[Operation]:
         """In the order of the forward pass. `layers` is by a weight's id."""
         numbers = {node: torch_private.node_number(node) for node in self._roots}
         # A double backward pass numbers its nodes on another thread, so what uses a new node is new too.
@@ -70,8 +71,7 @@ class Graphs:
             tensors, is_compiled = list(torch_private.saved_tensors(node)), "CompiledFunction" in type(node).__name__
             weights = (self._weights.get(node, 0), *map(id, tensors))
             layer = "compiled code" if is_compiled else next((layers[key] for key in weights if key in layers), layer)
-            keeper = None if node in new else self._roots[node]
-            yield from (Saved(tensor, layer, keeper, is_compiled) for tensor in tensors)
+            yield Operation(node, tensors, layer, None if node in new else self._roots[node], is_compiled)
 
 
 def block_of(layer: str) -> str:

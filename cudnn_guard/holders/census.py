@@ -10,6 +10,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -19,11 +20,13 @@ from cudnn_guard import torch_private
 from cudnn_guard.holders import activations, source
 from cudnn_guard.holders.program import ITEM, Named, Origin, Program, attributes, layers
 from cudnn_guard.state.module_index import unwrapped
+from cudnn_guard.state.tensors import shape as shape_of
 
 _KEY_VALUE_CACHE = re.compile(
     r"(?i)past_key_value|(?:kv|key|value|\b[kv])_?cache|cache_[kv]\b|\.layers\W+(?:keys|values)$"
 )
 _MOST_LOOKUPS = 6
+CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")
 
 
 @dataclass
@@ -62,6 +65,20 @@ class Model:
     trainable: int = 0
     is_in_graph: bool = False
 
+    def has_flag(self, *names: str, value: bool | None = True) -> bool:
+        """Whether a layer has one of these attributes, with this value or, for None, with any."""
+        found = (attributes(module) for _, module in self.layers)
+        return any(name in own and (value is None or own[name] is value) for own in found for name in names)
+
+    @cached_property
+    def checkpoints(self) -> bool:
+        """By its library's flag or, where it has none, by its code."""
+        if self.has_flag(*CHECKPOINTING_FLAGS, value=None):
+            return self.has_flag(*CHECKPOINTING_FLAGS)
+        kinds = {type(module) for _, module in self.layers}
+        names = (name for kind in kinds for name in getattr(getattr(kind.forward, "__code__", None), "co_names", ()))
+        return any(name.startswith("checkpoint") for name in names)
+
 
 class Census:
     """The holders at one moment. It refers to the program's tensors, and so must not be kept."""
@@ -73,6 +90,7 @@ class Census:
         self.blocks = Counter[str]()  # saved activations, by block
         self.largest = 0  # of the activations and logits of eager code
         self.progress = 1.0  # the share of a model's layers that its graph has reached
+        self._results = Counter[str | None]()  # the elements that operations have made, by block; None has the logits
         self._claimed: set[int] = set()
         self._layers: dict[int, str] = {}  # by a weight's id
         self._shapes: set[tuple[int, ...]] = set()  # of the weights, sorted
@@ -91,6 +109,17 @@ class Census:
 
     def of(self, *kinds: str) -> int:
         return sum(size for (kind, _), size in self.sizes.items() if kind in kinds)
+
+    def share_out(self, freed: int) -> bool:
+        """Count what a backward pass has freed, by the sizes of its operations' results. Returns whether it could."""
+        if not (total := self._results.total()) or any(model.checkpoints for model in self.models):
+            return False
+        shares = {block: freed * size // total for block, size in self._results.items()}
+        self.sizes["logits", "logits"] += shares.get(None, 0)
+        blocks = Counter({block: size for block, size in shares.items() if block is not None})
+        self.blocks += blocks
+        self._name_activations("activations (estimated)", blocks)
+        return True
 
     def _claim(self, tensor: Tensor | None) -> int:
         """Its bytes on the device, if nothing has claimed them yet."""
@@ -141,21 +170,31 @@ class Census:
         self.sizes["optimizer", name] += sum(map(self._claim, held))
 
     def _count_graphs(self, graphs: activations.Graphs, is_safe: Callable[[], bool]) -> None:
-        for tensor, layer, keeper, is_compiled in graphs.saved(self._layers, is_safe):
-            if not (size := self._claim(tensor)):
-                continue
-            if keeper is not None and keeper.origin.is_users:
-                self._variable(keeper, size).keeps_graphs = True
-            elif tensor.ndim > 1 and tensor.itemsize == 2 and tuple(sorted(tensor.shape)) in self._shapes:
-                self.sizes["casts", "weights cast to half precision"] += size
+        for operation in graphs.operations(self._layers, is_safe):
+            block = activations.block_of(operation.layer)
+            for shape in torch_private.result_shapes(operation.node) if operation.keeper is None else ():
+                self._results[None if self._are_logits(shape) else block] += math.prod(shape)
+            for tensor in operation.saved:
+                self._count_saved(tensor, operation, block)
+        self._name_activations("saved activations", self.blocks)
+
+    def _count_saved(self, tensor: Tensor, operation: activations.Operation, block: str) -> None:
+        if not (size := self._claim(tensor)):
+            return
+        if operation.keeper is not None and operation.keeper.origin.is_users:
+            self._variable(operation.keeper, size).keeps_graphs = True
+        elif tensor.ndim > 1 and tensor.itemsize == 2 and tuple(sorted(shape_of(tensor))) in self._shapes:
+            self.sizes["casts", "weights cast to half precision"] += size
+        else:
+            self.largest = max(self.largest, 0 if operation.is_compiled else size)
+            if self._are_logits(shape_of(tensor)):
+                self.sizes["logits", "logits"] += size
             else:
-                self.largest = max(self.largest, 0 if is_compiled else size)
-                if self._are_logits(tensor):
-                    self.sizes["logits", "logits"] += size
-                else:
-                    self.blocks[activations.block_of(layer)] += size
-        for group, size in activations.grouped(self.blocks).items():
-            self.sizes["activations", f"saved activations in {group}" if group else "saved activations"] += size
+                self.blocks[block] += size
+
+    def _name_activations(self, what: str, blocks: Counter[str]) -> None:
+        for group, size in activations.grouped(blocks).items():
+            self.sizes["activations", f"{what} in {group}" if group else what] += size
 
     def _count_variables(self) -> None:
         for each in self.program.tensors:
@@ -164,7 +203,7 @@ class Census:
             is_single = ITEM not in each.name or each.origin.in_model
             if _KEY_VALUE_CACHE.search(each.name):
                 self.sizes["key_value_cache", "key-value cache"] += size
-            elif self._are_logits(each.value) and is_single and not each.name.startswith("all_preds"):
+            elif self._are_logits(shape_of(each.value)) and is_single and not each.name.startswith("all_preds"):
                 self.sizes["logits", "logits"] += size
                 self.largest = max(self.largest, size * each.value.requires_grad)
             elif each.origin.in_model and not each.origin.is_users:
@@ -180,13 +219,13 @@ class Census:
         name = re.sub(rf"(?:{re.escape(ITEM)})+$", "", holder.name)
         variable = self.variables.setdefault(name, Variable(name, holder.origin))
         variable.size, variable.count = variable.size + size, variable.count + 1
-        variable.rows.update(() if holder.value.is_nested else holder.value.shape[:1])
+        variable.rows.update(shape_of(holder.value)[:1])
         variable.is_scalar &= holder.value.numel() == 1
         variable.depth = max(variable.depth, holder.name.count(ITEM) + (ITEM in name))
         return variable
 
-    def _are_logits(self, tensor: Tensor) -> bool:
-        return not tensor.is_nested and tensor.ndim > 1 and tensor.shape[-1] in self._vocabularies
+    def _are_logits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) > 1 and shape[-1] in self._vocabularies
 
 
 def weights_of(optimizer: object) -> list[Tensor]:

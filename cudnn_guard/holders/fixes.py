@@ -14,7 +14,7 @@ import torch
 from cudnn_guard.diagnosis.facts import Fix
 from cudnn_guard.diagnosis.text import amount
 from cudnn_guard.holders.activations import stack_of
-from cudnn_guard.holders.census import Variable
+from cudnn_guard.holders.census import CHECKPOINTING_FLAGS, Variable
 from cudnn_guard.holders.demand import PER_BATCH, Demand, Usage
 from cudnn_guard.holders.program import attributes, classes_of
 from cudnn_guard.holders.situation import Situation
@@ -113,8 +113,6 @@ def release(variable: Variable, demand: Demand, is_growing: bool = False) -> Cha
         text = f"Write `{line}` at {place}, where `{name}` collects {what}."
     elif is_collected:
         text = f"Store `tensor{method}` in place of each tensor in `{name}` ({place}), which collects {what}."
-    elif variable.keeps_graphs:
-        text = f"Write `del {name.partition('[')[0]}` after its last use: it keeps the graph that was made at {place}."
     else:
         text = f"Keep `{name}` ({place}) on the CPU while it is not in use, or `del {name.partition('[')[0]}`."
     left = max(0.0, 1 - variable.size / max(1, demand.parts["variables"]))
@@ -192,12 +190,12 @@ def _accumulation(now: Situation, count: int) -> str:
 
 
 def _checkpointing(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
-    if now.model is None or now.checkpoints or not now.blocks:
+    if now.model is None or now.model.checkpoints or not now.blocks:
         return
     name, kinds = now.model_name, [type(module) for _, module in now.model.layers[:3]]
-    if now.trainer is not None and now.has_flag("gradient_checkpointing", value=False):
+    if now.trainer is not None and now.model.has_flag("gradient_checkpointing", value=False):
         text = "Give `TrainingArguments` `gradient_checkpointing=True`."
-    elif now.has_flag("gradient_checkpointing", "grad_checkpointing", value=False):
+    elif now.model.has_flag(*CHECKPOINTING_FLAGS, value=False):
         methods = ("gradient_checkpointing_enable", "enable_gradient_checkpointing", "set_grad_checkpointing")
         method = next((each for each in methods for kind in kinds if hasattr(kind, each)), methods[0])
         text = f"Call `{name}.{method}()`."
@@ -243,7 +241,7 @@ def _optimizer(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]
 
 def _offloading(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
     weights, limit = max(1, demand.parts["weights"]), usage.limit or 0
-    if now.model is None or not limit or now.has_flag("_hf_hook", value=None):
+    if now.model is None or not limit or now.is_offloaded:
         return
     if now.pipeline:
         largest = max(model.on_device + model.elsewhere for model in now.models)
@@ -266,7 +264,8 @@ def _offloading(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change
 def _cache(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
     if demand.parts["key_value_cache"] and ("transformers", "generate") in now.program.functions:
         yield Change('Give `generate` `cache_implementation="offloaded"`.', {"key_value_cache": 0.1})
-    if now.pipeline and ("diffusers", "decode") in now.program.functions and not now.has_flag("use_tiling"):
+    is_tiled = any(model.has_flag("use_tiling") for model in now.models)
+    if now.pipeline and ("diffusers", "decode") in now.program.functions and not is_tiled:
         yield Change(f"Call `{now.pipeline}.vae.enable_tiling()`.", dict.fromkeys(PER_BATCH, 0.25), alters_results=True)
 
 

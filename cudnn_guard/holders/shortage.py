@@ -40,9 +40,12 @@ class Shortage:
     @classmethod
     def of(cls, census: Census, moment: Moment, stale_peak: int) -> Shortage:
         """`stale_peak` is the allocator's peak if an earlier shortage has set it."""
-        usage, now = usage_of(census.device, census.sizes.total()), Situation(census, moment)
+        usage = usage_of(census.device, census.sizes.total())
         if usage.peak == stale_peak:
             usage = replace(usage, peak=max(usage.allocated, 0 if moment.requested else usage.limit or 0))
+        if moment.is_after_forward and moment.has_ended and census.share_out(usage.peak - usage.allocated):
+            usage = replace(usage, allocated=usage.peak)
+        now = Situation(census, moment)
         sizes, demand = _held(census, usage), now.demand(usage)
         freed = "activations, freed by backward" if moment.is_after_forward else "temporaries, freed since the peak"
         sizes["temporaries", freed] = usage.peak - usage.allocated - moment.requested

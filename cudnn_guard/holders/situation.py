@@ -42,10 +42,8 @@ class Situation:
     def __init__(self, census: Census, moment: Moment) -> None:
         self._census, self._moment, self.program, self.models = census, moment, census.program, census.models
         program, site = census.program, census.program.site or call_site.current()
-        self.device, self.place = (
-            census.device.index or 0,
-            f"{os.path.basename(site.path)}:{site.line}" if site else "fault",
-        )
+        self.device = census.device.index or 0
+        self.place = f"{os.path.basename(site.path)}:{site.line}" if site else "the report's line"
         called = next((call.model for call in program.calls), moment.model)
         self.model = max(
             self.models,
@@ -85,7 +83,7 @@ class Situation:
         self.lasting = [  # the variables that do not follow the batch
             each
             for each in sorted(census.variables.values(), key=lambda each: -each.size)
-            if not each.origin.in_model
+            if not each.origin.in_model and (each.is_collected or not each.keeps_graphs)  # as a GAN's fakes do
             if (each.is_collected and each.count > 1)
             or not each.rows <= {self.batch}
             or each.name.startswith("all_preds")
@@ -97,13 +95,8 @@ class Situation:
         )
         dtype = getattr(next(weights, None), "dtype", None)
         self.is_float32 = dtype is torch.float32 and not torch.is_autocast_enabled("cuda")
-        self.checkpoints = self.has_flag("gradient_checkpointing", "grad_checkpointing")
-        self.setup = dtype, self.checkpoints, self.optimizer, self.has_flag("_hf_hook", value=None)
-
-    def has_flag(self, *names: str, value: bool | None = True) -> bool:
-        """Whether a layer of the model has one of these attributes, with this value or, for None, with any."""
-        found = (attributes(module) for _, module in (self.model.layers if self.model else ()))
-        return any(name in own and (value is None or own[name] is value) for own in found for name in names)
+        self.is_offloaded = self.model is not None and self.model.has_flag("_hf_hook", value=None)
+        self.setup = dtype, self.model is not None and self.model.checkpoints, self.optimizer, self.is_offloaded
 
     def demand(self, usage: Usage) -> Demand:
         census, moment, parts = self._census, self._moment, Counter[str]()
@@ -111,10 +104,8 @@ class Situation:
             parts[kind] = census.of(kind)
         parts["variables"], parts["blocks"] = sum(each.size for each in self.lasting), self.blocks.total()
         parts["working"] = usage.allocated + moment.requested - parts.total()
-        parts["backward"], parts["earlier"] = (
-            max(0, usage.peak - usage.allocated - moment.requested),
-            moment.earlier_peak,
-        )
+        parts["backward"] = max(0, usage.peak - usage.allocated - moment.requested)
+        parts["earlier"] = moment.earlier_peak
         if self.is_loading:
             is_next = [
                 each.on_device or each is self.model or id(each.named.value) in self._components for each in self.models

@@ -105,6 +105,15 @@ def test_checkpointing_is_advised_for_one_long_input_unless_it_is_on():
     assert not [each for each in incidents_of(train, 0.6 * after, checkpoints=True, **long) if "checkpoint" in each.fix]
 
 
+def test_an_overflow_in_backward_still_names_the_layers():
+    long = {"rows": 1, "length": 1024, "depth": 12, "steps": 1}
+    before = peak_of(train, **long)
+    incident, *_ = incidents_of(train, 0.99 * before, **long)
+    assert names_in(incident)[0] == "activations (estimated) in model.blocks.*"
+    assert incident.fix.startswith("Call `model.gradient_checkpointing_enable()`.")
+    assert_it_fits(incident, before, peak_of(train, checkpoints=True, **long))
+
+
 def test_an_optimizer_is_named_by_its_class_and_a_leaner_one_is_advised():
     wide = {"rows": 1, "width": 64, "steps": 1}
     before = peak_of(train, kind=torch.optim.AdamW, **wide)
