@@ -440,5 +440,5 @@ def test_a_graph_keeps_the_shapes_of_its_results_after_backward():
     result = torch.ones(2, 3, requires_grad=True).exp()
     view = result.view(6)
     view.sum().backward()
-    assert (torch_private.result_shapes(result.grad_fn), torch_private.result_shapes(view.grad_fn)) == ([(2, 3)], [])
-    assert list(torch_private.own_modules(torch.nn.Sequential(torch.nn.ReLU()))) == ["0"]
+    assert (private.result_shapes(result.grad_fn), private.result_shapes(view.grad_fn)) == ([(2, 3)], [])
+    assert list(private.own_modules(torch.nn.Sequential(torch.nn.ReLU()))) == ["0"]
