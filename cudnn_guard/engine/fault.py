@@ -131,7 +131,7 @@ class Fault:
 
     def blame(self, model: Module, culprit: Module | Tensor) -> None:
         """Name the layer, which is given as itself or by its weight."""
-        model = unwrapped(model)
+        culprit, model = unwrapped(model) if culprit is model else culprit, unwrapped(model)
         self.model, kind = weakref.ref(model), type(model).__name__
         for name, module in model.named_modules():
             if module is culprit or any(own is culprit for own in torch_private.own_parameters(module).values()):
