@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from cudnn_guard import torch_private
 from cudnn_guard.holders.program import ITEM, Named
 
+COMPILED = "compiled code"  # in the place of a layer
 _MOST_NODES = 30_000
 _MOST_GROUPS = 3
 
@@ -34,6 +36,7 @@ class Graphs:
         self._last_update = last_update
         self.leaves: set[int] = set()  # the ids of those that have been used since
         self.old_nodes = Counter[str]()  # by the name of the tensor that keeps them
+        self.inputs: set[int] = set()  # those among them that are no parameters
         self.uses = 0  # of leaves
         self._roots: dict[Any, Named] = {}  # by node
         self._users: defaultdict[Any, list[Any]] = defaultdict(list)
@@ -50,6 +53,7 @@ class Graphs:
                         self._weights[node] = id(leaf)
                         if is_new:
                             self.leaves.add(id(leaf))
+                            self.inputs.update(() if issubclass(type(leaf), Parameter) else [id(leaf)])
                             self.uses += 1
                     else:
                         self._users[child].append(node)
@@ -69,8 +73,11 @@ class Graphs:
             if not is_safe():
                 return
             tensors, is_compiled = list(torch_private.saved_tensors(node)), "CompiledFunction" in type(node).__name__
-            weights = (self._weights.get(node, 0), *map(id, tensors))
-            layer = "compiled code" if is_compiled else next((layers[key] for key in weights if key in layers), layer)
+            if (weight := self._weights.get(node)) is not None and weight not in self.inputs:
+                layer = layers.get(weight, "")  # FSDP has put another in the place of the one that was used
+            layer = (
+                COMPILED if is_compiled else next((layers[id(each)] for each in tensors if id(each) in layers), layer)
+            )
             yield Operation(node, tensors, layer, None if node in new else self._roots[node], is_compiled)
 
 

@@ -91,6 +91,7 @@ class Census:
         self.largest = 0  # of the activations and logits of eager code
         self.progress = 1.0  # the share of a model's layers that its graph has reached
         self._results = Counter[str | None]()  # the elements that operations have made, by block; None has the logits
+        self.has_cross_entropy = False
         self._claimed: set[int] = set()
         self._layers: dict[int, str] = {}  # by a weight's id
         self._shapes: set[tuple[int, ...]] = set()  # of the weights, sorted
@@ -103,7 +104,7 @@ class Census:
             self._count_optimizer(optimizer)
         self.old_nodes = graphs.old_nodes
         self.is_repeated = graphs.uses > 1.5 * len(graphs.leaves)  # a model has been called several times
-        self.has_input_gradients = any(key not in self._layers for key in graphs.leaves)
+        self.has_input_gradients = not graphs.inputs <= self._layers.keys()
         self._count_graphs(graphs, is_safe)
         self._count_variables()
 
@@ -172,6 +173,7 @@ class Census:
     def _count_graphs(self, graphs: activations.Graphs, is_safe: Callable[[], bool]) -> None:
         for operation in graphs.operations(self._layers, is_safe):
             block = activations.block_of(operation.layer)
+            self.has_cross_entropy |= type(operation.node).__name__.startswith("NllLoss")
             for shape in torch_private.result_shapes(operation.node) if operation.keeper is None else ():
                 self._results[None if self._are_logits(shape) else block] += math.prod(shape)
             for tensor in operation.saved:
@@ -200,10 +202,9 @@ class Census:
         for each in self.program.tensors:
             if not (size := self._claim(each.value)):
                 continue
-            is_single = ITEM not in each.name or each.origin.in_model
             if _KEY_VALUE_CACHE.search(each.name):
                 self.sizes["key_value_cache", "key-value cache"] += size
-            elif self._are_logits(shape_of(each.value)) and is_single and not each.name.startswith("all_preds"):
+            elif self._are_logits(shape_of(each.value)) and (each.origin.in_model or not each.may_collect):
                 self.sizes["logits", "logits"] += size
                 self.largest = max(self.largest, size * each.value.requires_grad)
             elif each.origin.in_model and not each.origin.is_users:

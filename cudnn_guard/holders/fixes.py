@@ -34,7 +34,7 @@ class Change:
     factors: dict[str, float] = field(default_factory=dict)
     topic: str = ""  # changes on one topic exclude each other, and the mildest comes first
     is_overdue: bool = False  # it mends a mistake, and so is made in any case
-    alters_results: bool = False
+    harm: int = 0  # 1 if it changes the numbers, and 2 if it changes the task
     accumulates: bool = False
     room: int = 0  # the bytes that it adds to the limit
 
@@ -46,7 +46,7 @@ def choose(changes: Sequence[Change], demand: Demand, limit: int | None) -> tupl
         if limit is None:
             return bool(chosen)
         room = limit + sum(change.room for change in chosen)
-        has_fitted = min(room, 1.05 * demand.parts["earlier"])
+        has_fitted = min(room, 1.1 * demand.parts["earlier"])
         return bool(chosen) and _after(demand, chosen).peak(with_margin=True) <= max(_USABLE * room, has_fitted)
 
     def fix(chosen: Sequence[Change]) -> Fix:
@@ -67,7 +67,7 @@ def choose(changes: Sequence[Change], demand: Demand, limit: int | None) -> tupl
     ]
     if not options:
         return ()
-    options.sort(key=lambda chosen: any(change.alters_results for change in chosen))
+    options.sort(key=lambda chosen: max(change.harm for change in chosen))
     left = [_after(demand, chosen).peak(with_margin=True) for chosen in options]
     nearly = (chosen for chosen, peak in zip(options, left, strict=True) if peak <= min(left) + slight)
     best = next(filter(fits, options), None) or next(nearly)
@@ -95,7 +95,7 @@ def changes_for(now: Situation, demand: Demand, usage: Usage) -> list[Change]:
                 f"Cut the input to {words} of its size, in length or in pixels.",
                 dict.fromkeys(PER_BATCH, share),
                 "input",
-                alters_results=True,
+                harm=2,
             )
             for words, share in (("half", 1 / 2), ("a quarter", 1 / 4), ("a tenth", 1 / 10))
         )
@@ -126,7 +126,7 @@ def _surroundings(demand: Demand, usage: Usage) -> Iterator[Change]:
         yield Change(text, {"earlier": 1}, room=usage.others)
     name = next((name for name in _ALLOCATOR_VARIABLES if name in os.environ), _ALLOCATOR_VARIABLES[0])
     kept = [each for each in os.environ.get(name, "").replace(" ", "").split(",") if each]
-    if usage.holes > _WORTH_SAYING * limit and demand.peak(True) < limit and "expandable_segments:True" not in kept:
+    if usage.holes > _WORTH_SAYING / 2 * limit and demand.peak(True) < limit and "expandable_segments:True" not in kept:
         settings = ",".join([*(each for each in kept if "expandable" not in each), "expandable_segments:True"])
         yield Change(f"Set `{name}={settings}` before the program starts.", {"earlier": 1}, room=usage.holes)
 
@@ -209,7 +209,8 @@ def _checkpointing(now: Situation, demand: Demand, usage: Usage) -> Iterator[Cha
 
 
 def _loss(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
-    if demand.parts["logits"] > _WORTH_SAYING * demand.peak() and not (now.trainer or {}).get("use_liger_kernel"):
+    is_large = demand.parts["logits"] > _WORTH_SAYING * demand.peak()
+    if is_large and now.has_cross_entropy and not (now.trainer or {}).get("use_liger_kernel"):
         how = "Give `TrainingArguments` `use_liger_kernel=True`"
         how = how if now.trainer is not None else "Compute the loss with `LigerFusedLinearCrossEntropyLoss`"
         yield Change(
@@ -236,7 +237,7 @@ def _optimizer(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]
     for name, option, share, how in lean:
         text = f"Use `{name}`" if now.trainer is None else f'Set `optim="{option}"`'
         factors = {"optimizer": share, "update": 0}
-        yield Change(f"{text} in place of `{now.optimizer}`, {how}.", factors, "optimizer", alters_results=True)
+        yield Change(f"{text} in place of `{now.optimizer}`, {how}.", factors, "optimizer", harm=1)
 
 
 def _offloading(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
@@ -266,7 +267,7 @@ def _cache(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
         yield Change('Give `generate` `cache_implementation="offloaded"`.', {"key_value_cache": 0.1})
     is_tiled = any(model.has_flag("use_tiling") for model in now.models)
     if now.pipeline and ("diffusers", "decode") in now.program.functions and not is_tiled:
-        yield Change(f"Call `{now.pipeline}.vae.enable_tiling()`.", dict.fromkeys(PER_BATCH, 0.25), alters_results=True)
+        yield Change(f"Call `{now.pipeline}.vae.enable_tiling()`.", dict.fromkeys(PER_BATCH, 0.25), harm=1)
 
 
 def _precision(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]:
@@ -274,4 +275,4 @@ def _precision(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change]
         text = (
             f"Use half precision: `{now.pipeline or now.model_name}.to(torch.bfloat16)`, and the same for its inputs."
         )
-        yield Change(text, dict.fromkeys(("weights", *PER_BATCH), 0.5), alters_results=True)
+        yield Change(text, dict.fromkeys(("weights", *PER_BATCH), 0.5), harm=1)

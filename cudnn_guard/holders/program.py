@@ -27,6 +27,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.reporting.call_site import CallSite, is_users
 
 ITEM = "[...]"  # in a name, for any index or key: a key may be a secret
+GATHERED_LOGITS = "all_preds"  # in the evaluation loop of transformers' Trainer
 _ATOMS = frozenset(map(id, (str, bytes, int, float, bool, type(None))))
 _SECONDS = 0.5  # for the program's own variables, and half as much again for those of libraries
 _LIBRARY_DEPTH = 6
@@ -56,6 +57,11 @@ class Named(NamedTuple):
     origin: Origin
     depth: int = 0
 
+    @property
+    def may_collect(self) -> bool:
+        """A tensor in a list is that list's, even while a variable has it too."""
+        return (self.origin.is_users and ITEM in self.name) or self.name.startswith(GATHERED_LOGITS)
+
 
 class Call(NamedTuple):
     """A thread's outermost module call."""
@@ -68,7 +74,7 @@ class Call(NamedTuple):
 class Program:
     """What a search has found. It holds the program's tensors, and so must not be kept."""
 
-    tensors: list[Named] = field(default_factory=list)
+    tensors: list[Named] = field(default_factory=list)  # once for each name, the most telling first
     objects: dict[str, list[Named]] = field(default_factory=dict)  # by class, as in `_OF_INTEREST`
     calls: list[Call] = field(default_factory=list)
     functions: list[tuple[str, str]] = field(default_factory=list)  # that are running: the package, and the name
@@ -87,11 +93,14 @@ def search(failed: Sequence[FrameType] = (), target: object = None) -> Program:
     walk = _Walk(program, target)
     walk.run((root for root in roots if root.origin.is_users), _SECONDS, sys.maxsize)
     walk.run((root for root in roots if not root.origin.is_users), _SECONDS / 2, _LIBRARY_DEPTH)
+    program.tensors.sort(key=lambda each: (each.origin.in_model, not each.may_collect, not each.origin.is_users))
     return program
 
 
 def attributes(value: object) -> dict[str, Any]:
     """Its `__dict__`, unless its class has made that a property."""
+    if type(value) is ModuleType:  # of which there are thousands
+        return vars(value)
     descriptor = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
     is_plain = type(descriptor) in (GetSetDescriptorType, MemberDescriptorType)
     found = descriptor.__get__(value) if descriptor is not None and is_plain else None
@@ -108,7 +117,7 @@ def layers(model: Module) -> dict[int, tuple[str, Module]]:
     found, stack = {}, [("", model)]
     while stack:
         name, module = stack.pop()
-        if id(module) not in found and "training" in attributes(module):  # or it is yet to be set up
+        if id(module) not in found and "_modules" in attributes(module):  # or it is yet to be set up
             found[id(module)] = name, module
             children = reversed(torch_private.own_modules(module).items())
             stack += [(f"{name}.{key}".lstrip("."), child) for key, child in children if child is not None]
@@ -133,10 +142,10 @@ class _Walk:
             value, kind = each.value, type(each.value)
             if id(value) in self._seen or id(kind) in _ATOMS:
                 continue
-            self._seen[id(value)], self._is_done = value, value is self._target
             if issubclass(kind, Tensor):
                 self._program.tensors.append(each)
                 continue
+            self._seen[id(value)], self._is_done = value, value is self._target
             if id(kind) not in self._interest:
                 self._interest[id(kind)] = classes_of(value) & _OF_INTEREST
             for name in self._interest[id(kind)]:
@@ -161,7 +170,7 @@ def _expand(parent: Named, queue: deque[Named]) -> None:
         named = {
             key: each for key, each in attributes(value).copy().items() if key not in torch_private.MODULE_INTERNALS
         }
-        named |= dict(torch_private.own_modules(value).items()) if "training" in attributes(value) else {}
+        named |= dict(torch_private.own_modules(value).items()) if "_modules" in attributes(value) else {}
     elif kind is FunctionType:
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=False)
         named = {key: each for key, cell in cells for each in gc.get_referents(cell)}

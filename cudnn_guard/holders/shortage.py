@@ -17,7 +17,7 @@ from cudnn_guard.holders.situation import Moment, Situation
 Sizes = Counter[tuple[str, str]]  # by a holder's kind and name
 
 _MOST_HOLDERS = 7
-_UNNAMED = ("other", "other tensors")
+_UNNAMED = ("other", "tensors with no name, such as a new result")
 _STEADY = 3  # a leak's largest step is at most so many times its smallest
 _LEAST_GROWTH = 1e-5  # of all that is held
 
@@ -43,6 +43,8 @@ class Shortage:
         usage = usage_of(census.device, census.sizes.total())
         if usage.peak == stale_peak:
             usage = replace(usage, peak=max(usage.allocated, 0 if moment.requested else usage.limit or 0))
+        if census.device.type == "cuda" and not moment.requested:  # torch may have emptied its cache since
+            usage = replace(usage, holes=max(usage.holes, (usage.limit or 0) - usage.peak))
         if moment.is_after_forward and moment.has_ended and census.share_out(usage.peak - usage.allocated):
             usage = replace(usage, allocated=usage.peak)
         now = Situation(census, moment)
@@ -53,9 +55,9 @@ class Shortage:
         sizes["holes", "holes in torch's cache"] = usage.holes
         sizes["other_processes", "other processes and the CUDA context"] = usage.outside
         largest = [_holder(census, *key, size) for key, size in (+sizes).most_common(_MOST_HOLDERS)]
-        largest = [each for each in largest if each.size > (+sizes).total() / 100 and each.kind != "other"]
+        largest = [each for each in largest if each.size > (+sizes).total() / 100]
         rest = Holder("other", "all else", (+sizes).total() - sum(each.size for each in largest))
-        is_whole = not (demand.parts["unseen"] or now.gathers_logits)
+        is_whole = not (demand.parts["unseen"] or any(each.is_collected for each in now.lasting))
         changes = tuple(fixes.changes_for(now, demand, usage))
         keepers = (name for name, each in census.variables.items() if each.keeps_graphs and census.old_nodes[name])
         return cls(

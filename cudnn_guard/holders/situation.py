@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 import re
 from collections import Counter
+from collections.abc import Sized
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
 from cudnn_guard import torch_private
-from cudnn_guard.holders.census import Census
+from cudnn_guard.holders.activations import COMPILED, block_of
+from cudnn_guard.holders.census import CHECKPOINTING_FLAGS, Census
 from cudnn_guard.holders.demand import Demand, Usage, needs_of
-from cudnn_guard.holders.program import Program, attributes
+from cudnn_guard.holders.program import GATHERED_LOGITS, ITEM, Program, attributes, classes_of
 from cudnn_guard.reporting import call_site
+from cudnn_guard.state.module_index import unwrapped
 
 _EVALUATES = re.compile(r"(?i)_?(?:eval|valid|val_|test$|test_(?:step|epoch|model)|predict|infer)")
 _LOADS = {("torch", "_apply"), ("transformers", "from_pretrained"), ("diffusers", "to")}
@@ -63,13 +66,13 @@ class Situation:
         self.optimizer = max(self._optimizers, key=lambda name: self._optimizers[name]["optimizer"], default=None)
         self.is_loading = not _LOADS.isdisjoint(program.functions)
         self._is_updating = ("torch", "step") in program.functions
-        self.gathers_logits = (
-            ("transformers", "evaluation_loop") in program.functions
-            and (self.trainer or {}).get("eval_accumulation_steps") is None
-            and any(
-                name.startswith("all_preds") and each.size > census.of("logits") / 2
-                for name, each in census.variables.items()
-            )
+        gathered = [each for name, each in census.variables.items() if name.startswith(GATHERED_LOGITS)]
+        self.gathers_logits = bool(gathered) and (self.trainer or {}).get("eval_accumulation_steps") is None
+        dataset = attributes(trainers[0].value).get("eval_dataset") if trainers else None
+        is_plain = type(dataset) in (list, tuple) or "datasets.Dataset" in classes_of(dataset)  # its `len` is no user's
+        rows = max((row for each in gathered for row in each.rows), default=0)
+        self._all_logits = (
+            sum(each.size for each in gathered) * len(cast(Sized, dataset)) // rows if is_plain and rows else 0
         )
         records = moment.is_after_forward or (moment.records_graph is not False and self._is_recording())
         self.lacks_no_grad = records and self._only_evaluates(site.function if site else "")
@@ -77,16 +80,20 @@ class Situation:
         self.trains = (records or bool(census.blocks) or self._is_updating) and not self.lacks_no_grad
         self.rows, self.largest = _rows(program), census.largest
         self.batch = max(self.rows, default=0)
-        self.blocks = Counter(
-            {name: size for name, size in census.blocks.items() if name.rpartition(".")[2].isdecimal()}
-        )
+        self.blocks = Counter({name: size for name, size in census.blocks.items() if _is_block(name)})
+        if self.model is not None and self.model.has_flag(*CHECKPOINTING_FLAGS, value=None):
+            names = [name for name, _ in self.model.layers if _is_block(name) and block_of(name) == name]
+            self.blocks += Counter(
+                dict.fromkeys(names, (census.blocks[""] + census.blocks[COMPILED]) // max(1, len(names)))
+            )
+        self.has_cross_entropy = census.has_cross_entropy
         self.lasting = [  # the variables that do not follow the batch
             each
             for each in sorted(census.variables.values(), key=lambda each: -each.size)
             if not each.origin.in_model and (each.is_collected or not each.keeps_graphs)  # as a GAN's fakes do
-            if (each.is_collected and each.count > 1)
+            if (each.is_collected and (each.depth or each.keeps_graphs))
             or not each.rows <= {self.batch}
-            or each.name.startswith("all_preds")
+            or each in gathered
         ]
         layers = [module for _, module in self.model.layers] if self.model else []
         self.has_batch_norm = any(issubclass(type(module), torch_private.BatchNorm) for module in layers)
@@ -112,6 +119,9 @@ class Situation:
             ]
             parts["weights"] += sum(each.elsewhere for each, moves in zip(self.models, is_next, strict=True) if moves)
             parts["unseen"] = (usage.limit or 0) // 6
+        elif self.gathers_logits and self._all_logits:  # joining the last batch's makes a copy of them all
+            parts["variables"] = 2 * self._all_logits
+            del parts["logits"], parts["working"], parts["backward"]
         elif not moment.has_ended and not self._is_updating:
             so_far = sum(parts[name] for name in ("blocks", "logits", "working"))
             parts["unseen"] = int(so_far * max(1.0, 1 / max(census.progress, _LEAST_PROGRESS) - 1))
@@ -149,8 +159,14 @@ class Situation:
         may_train_so = moment.has_trained_in_eval_mode or (moment.has_trained_in_eval_mode is None and self._optimizers)
         models = [each for each in self.models if each.is_in_graph or each is self.model]
         return (
-            bool(models) and not may_train_so and not any(attributes(each.named.value)["training"] for each in models)
+            bool(models)
+            and not may_train_so
+            and not any(attributes(unwrapped(each.named.value)).get("training") for each in models)
         )
+
+
+def _is_block(name: str) -> bool:
+    return name.rpartition(".")[2].isdecimal()
 
 
 def _rows(program: Program) -> list[int]:
@@ -168,6 +184,7 @@ def _rows(program: Program) -> list[int]:
             if type(value) in (list, tuple) and value and issubclass(type(value[0]), Tensor):  # as in detection
                 found.append(len(value) if value[0].ndim == 3 else value[0].size(0) if value[0].ndim else 1)
                 break
-    tensors = (each.value for each in program.tensors if each.origin.is_users and not each.value.is_nested)
+    named = (each.value for each in program.tensors if each.origin.is_users and ITEM not in each.name)
+    tensors = [each for each in [*named] or [each.value for each in program.tensors] if not each.is_nested]
     firsts = Counter(each.shape[0] for each in tensors if each.ndim > 1 and not (each.is_leaf and each.requires_grad))
     return [size for size in found if size] or [size for size, _ in firsts.most_common(1) if size]

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import glob
+import os
 import sys
 import sysconfig
 import traceback
@@ -24,12 +27,28 @@ class CallSite(NamedTuple):
 
     @property
     def is_installed(self) -> bool:
-        return any(folder in self.path for folder in _INSTALLED)
+        return _is_installed(self.path)
+
+
+@functools.lru_cache(maxsize=16_384)
+def _is_installed(path: str) -> bool:
+    """Also in a package that `pip install --target` has put elsewhere."""
+    if any(folder in path for folder in _INSTALLED):
+        return True
+    folders = (
+        entry for entry in list(sys.path) if isinstance(entry, str) and os.path.dirname(path).startswith(entry + os.sep)
+    )
+    return any(_has_packages(folder) for folder in folders if folder)
+
+
+@functools.cache
+def _has_packages(folder: str) -> bool:
+    return bool(glob.glob("*.dist-info", root_dir=folder))
 
 
 def is_users(module: str, path: str) -> bool:
     """Whether a file is the program's own, and not a library's."""
-    is_foreign = path.startswith(_STANDARD_LIBRARY) or any(folder in path for folder in _INSTALLED)
+    is_foreign = path.startswith(_STANDARD_LIBRARY) or _is_installed(path)
     return not is_foreign and module.partition(".")[0] not in _MACHINERY
 
 
@@ -50,7 +69,7 @@ def versions(error: BaseException | None) -> dict[str, str]:
     """Our own version, and those of the installed libraries in this thread's stack and in the error's traceback."""
     frames = (*traceback.walk_stack(sys._getframe(1)), *traceback.walk_tb(getattr(error, "__traceback__", None)))
     paths = {str(frame.f_globals.get("__name__")).partition(".")[0]: frame.f_code.co_filename for frame, _ in frames}
-    names = [name for name, path in paths.items() if name not in _MACHINERY and any(map(path.__contains__, _INSTALLED))]
+    names = [name for name, path in paths.items() if name not in _MACHINERY and _is_installed(path)]
     modules = ((name, sys.modules.get(name)) for name in ("cudnn_guard", "torch", *sorted(names)))
     found = {name: getattr(module, "__dict__", {}).get("__version__") for name, module in modules if name[:1] != "_"}
     return {name: str(version) for name, version in found.items() if isinstance(version, str)}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import textwrap
 from collections.abc import Iterable
 
 WIDTH = 100
-_GLUE = "\0"  # stands for a space inside code, which must stay on one line to be copied
+_GLUE = "\0"  # stands for a space inside a size, or inside code, which must stay on one line to be copied
 
 
 def printable(text: str) -> str:
@@ -16,7 +17,7 @@ def printable(text: str) -> str:
 
 def paragraph(label: str, text: str, width: int = WIDTH) -> str:
     """The text, wrapped and indented to the label's width."""
-    parts = printable(text).split("`")
+    parts = re.sub(r"(?<=\d) (?=[KMG]iB)", _GLUE, printable(text)).split("`")
     parts[1::2] = [code.replace(" ", _GLUE) for code in parts[1::2]]
     wrapper = textwrap.TextWrapper(width, label, " " * len(label), break_long_words=False, break_on_hyphens=False)
     return wrapper.fill("`".join(parts)).replace(_GLUE, " ")

@@ -15,7 +15,7 @@ import cudnn_guard
 from cudnn_guard import safe_cudnn, torch_private
 from cudnn_guard.diagnosis.facts import Holder, Memory
 from cudnn_guard.holders import program
-from cudnn_guard.reporting import memory_text
+from cudnn_guard.reporting import call_site, memory_text
 from cudnn_guard.testing import inject
 
 pytestmark = pytest.mark.skipif(not torch_private.CAN_READ_SAVED_TENSOR_HOOKS, reason="saved tensors cannot be read")
@@ -271,3 +271,26 @@ def test_names_stay_text(logs):
     assert "state.<img src=x>" in logs[0] and "&lt;img src=x&gt;" in page and "<img" not in page
     assert not [text for text in (logs[0], page) if "\x1b" in text or SECRET in text]
     assert "width:75.0%" in memory_text.chart(Memory((Holder("weights", "a", 3), Holder("other", "b", 1))))
+
+
+def test_a_package_that_was_installed_into_any_folder_is_a_library(tmp_path, monkeypatch):
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert not call_site.is_users("library.model", str(tmp_path / "library" / "model.py"))
+    assert call_site.is_users("train", str(tmp_path / "train.py"))
+
+
+def test_the_trainers_evaluation_is_told_to_let_go_of_its_logits(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=4096, n_layer=1, n_embd=4, n_head=1, n_positions=8, use_cache=False)
+    model, rows = transformers.GPT2LMHeadModel(config), torch.ones(16, 8, dtype=torch.long)
+
+    def evaluate(**more):
+        options = transformers.TrainingArguments(tmp_path, per_device_eval_batch_size=2, use_cpu=True, **more)
+        data = [{"input_ids": row, "labels": row} for row in rows]
+        transformers.Trainer(model, options, eval_dataset=data, compute_metrics=lambda _: {}).evaluate()
+
+    incident, *_ = incidents_of(evaluate, 2048 * KIB)
+    assert incident.fix.startswith("Give `TrainingArguments` `eval_accumulation_steps=1`")
+    assert memory_of(incident)["need"] == pytest.approx(peak_of(evaluate), rel=0.25)
+    assert "eval_accumulation" not in incidents_of(evaluate, 2048 * KIB, eval_accumulation_steps=7)[0].fix
