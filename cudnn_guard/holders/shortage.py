@@ -92,6 +92,7 @@ class Shortage:
         """Remedies hide a part of the demand, so a smaller one says nothing unless the program has changed."""
         is_changed = self.setup != earlier.setup or (self.batch != earlier.batch and bool(self.batch and earlier.batch))
         mistakes = [sum(change.is_overdue for change in each.changes) for each in (self, earlier)]
+        is_changed |= mistakes[0] < mistakes[1] and not (self.trains or earlier.trains)
         return is_changed or mistakes[0] > mistakes[1] or self.demand.peak() > 1.05 * earlier.demand.peak()
 
     def with_peak(self, peak: int) -> Shortage:

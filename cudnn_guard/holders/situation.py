@@ -103,7 +103,13 @@ class Situation:
         dtype = getattr(next(weights, None), "dtype", None)
         self.is_float32 = dtype is torch.float32 and not torch.is_autocast_enabled("cuda")
         self.is_offloaded = self.model is not None and self.model.has_flag("_hf_hook", value=None)
-        self.setup = dtype, self.model is not None and self.model.checkpoints, self.optimizer, self.is_offloaded
+        self.setup = (
+            dtype,
+            self.model is not None and self.model.checkpoints,
+            self.optimizer,
+            self._needs["update"],
+            self.is_offloaded,
+        )
 
     def demand(self, usage: Usage) -> Demand:
         census, moment, parts = self._census, self._moment, Counter[str]()
