@@ -15,6 +15,9 @@ import cudnn_guard
 from cudnn_guard import safe_cudnn, torch_private
 from cudnn_guard.diagnosis.facts import Holder, Memory
 from cudnn_guard.holders import program
+from cudnn_guard.holders.census import Census
+from cudnn_guard.holders.shortage import Shortage
+from cudnn_guard.holders.situation import Moment
 from cudnn_guard.reporting import call_site, memory_text
 from cudnn_guard.testing import inject
 
@@ -294,3 +297,19 @@ def test_the_trainers_evaluation_is_told_to_let_go_of_its_logits(tmp_path):
     assert incident.fix.startswith("Give `TrainingArguments` `eval_accumulation_steps=1`")
     assert memory_of(incident)["need"] == pytest.approx(peak_of(evaluate), rel=0.25)
     assert "eval_accumulation" not in incidents_of(evaluate, 2048 * KIB, eval_accumulation_steps=7)[0].fix
+
+
+@pytest.mark.parametrize(
+    ("others", "cached", "advice"), [(6, 0, "Stop the other processes"), (0.5, 4, "expandable_segments:True` before")]
+)
+def test_other_processes_and_holes_are_counted_and_advised_on(others, cached, advice, monkeypatch):
+    gib, device = 2**30, torch.device("cuda", 0)
+    figures = {"memory_allocated": 2, "max_memory_allocated": 2, "memory_reserved": 2 + cached}
+    for name, size in figures.items():
+        monkeypatch.setattr(torch.cuda, name, lambda _, size=size: size * gib)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int((6 - others - cached) * gib), 8 * gib))
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0, raising=False)
+    moment = Moment(None, False, False, True, 2 * gib, None, 0)
+    memory = Shortage.of(Census(program.Program(), device, 0, bool), moment, 0).memory()
+    assert sum(holder.size for holder in memory.holders) == (4 + others + cached) * gib
+    assert memory.capacity == 8 * gib and advice in memory.fixes[0].text and memory.fixes[0].fits
