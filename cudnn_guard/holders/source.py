@@ -71,7 +71,8 @@ def _within(parent: ast.AST, path: str, function_line: int) -> Iterator[Statemen
         elif isinstance(node, ast.AugAssign):
             yield Statement(path, node, _last_name(node.target), node.value, line)
         elif isinstance(node, ast.Assign):
-            yield Statement(path, node, _last_name(node.targets[0]), _added_by(node), line)
+            targets = getattr(node.targets[0], "elts", node.targets[:1])
+            yield from (Statement(path, node, _last_name(target), _added_by(node), line) for target in targets)
         yield from _within(node, path, line)
 
 
