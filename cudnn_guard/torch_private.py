@@ -52,6 +52,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
@@ -617,6 +618,13 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
             for each in saved if isinstance(saved, tuple) else (saved,):
                 if each.unpack_hook is None and isinstance(tensor := each.data, Tensor):
                     yield tensor
+
+
+def result_shapes(node: Node) -> list[tuple[int, ...]]:
+    """Those of an operation that saves tensors. They stay readable after backward has freed these."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return [tuple(each.shape) for each in node._input_metadata] if _saved_names(type(node)) else []
+    return []
 
 
 def after_backward(callback: Callable[[], None]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from cudnn_guard import torch_private
-from cudnn_guard.engine import escalation
+from cudnn_guard.engine import escalation, progress
 from cudnn_guard.engine.in_model import ThreadState, thread_state
 from cudnn_guard.engine.scope import Scope, innermost, open_scopes
 from cudnn_guard.engine.settings import Settings
@@ -46,6 +46,7 @@ class _Patches:
 
     def undo(self) -> None:
         self._remove_step_hooks()
+        progress.current.has_gaps = True
         torch_private.intercept_module_calls(None)
         # What someone else has put on top stays, and ours beneath it passes calls through.
         if (engine := self._engines.get(_autograd.get(torch_private.RUN_BACKWARD))) is not None:

@@ -24,7 +24,6 @@ from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatc
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
 from cudnn_guard.ops.pairwise import Pairwise
-from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
@@ -166,9 +165,8 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
 
 def _give_up(fault: Fault, target: Target, reason: str) -> None:
     fault.refuse(reason)
-    if fault.kind is FaultKind.MEMORY and not fault.notes:
-        fault.note(device_memory.describe_holders(target.models()))
-        fault.notes += [ADVICE] if fault.training and fault.audience.form == "decorator" else []
+    if fault.kind is FaultKind.MEMORY and fault.training and fault.audience.form == "decorator":
+        fault.note(ADVICE)
 
 
 def _is_likely_futile(tier: Tier, target: Target) -> bool:
