@@ -8,8 +8,8 @@ import sys
 from cudnn_guard.cli.explain_files import InputError, read_text
 from cudnn_guard.cli.explain_inputs import display_name, redact
 from cudnn_guard.cli.findings import printable_lines
-from cudnn_guard.diagnosis.reading.incident import read_incident
 from cudnn_guard.reporting import repro
+from cudnn_guard.reporting.stored import read_incident
 
 WRITTEN, NO_OPERATION, USAGE = 0, 1, 2
 

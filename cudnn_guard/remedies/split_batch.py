@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
@@ -18,6 +20,7 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.operation import OpTarget
 from cudnn_guard.levels.step import StepTarget
+from cudnn_guard.memory import reclaim
 from cudnn_guard.microbatch import accumulation, candidates, counts, verdicts
 from cudnn_guard.microbatch.accumulation import Accumulated
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
@@ -115,7 +118,7 @@ def _may_split(target: ModelTarget) -> bool:
 
 def _next_count(count: int, fault: Fault, target: Target) -> int:
     """Past those that are known to be too few, each of which would cost a failed call, or one in host memory."""
-    room = min((gpu.room() for gpu in fallback.simulated), default=device_memory.room_on(target.gpu()))
+    room = reclaim.room_on(target.gpu() or torch.device("cpu"))
     if room is None or room <= 0:
         return counts.more_than(count)
     if fault.overflowed:
