@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -214,6 +214,8 @@ class _Experiment:
             raise _WrongGuess("a row's output depends on the other rows")
         if together.gradients and not _add_up(together, fewer, self._run(rows[:1]), rounding):
             raise Unsplittable("its backward pass mixes the rows' gradients")
+        if torch.is_grad_enabled() and not self.graph and not replace(self, graph=True).has_room_for(rows[0]):
+            raise NotApplicable("even a single row does not fit, with what it keeps for backward")
         verdict.smallest = 1 if single and batch_dims.agree(middle, single.output, rounding) else 2
         verdict.caveats += [CHANCE] if together.saw_chance else []
         verdict.draws = together.saw_chance or together.draws_in_python

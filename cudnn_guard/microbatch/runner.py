@@ -94,11 +94,6 @@ class MicroBatched(counts.Counted[Target]):
             return False
         return self.count < self._failed_in.most(fault.settings.min_batch)
 
-    def too_few(self, fault: Fault) -> int:
-        """Its own count; or more, where the probe has had no room for the graph of three rows."""
-        verdict = self._failed_in
-        return max(self.count, verdict.batch // 4 if verdict and fault.training and not verdict.saw_graph else 0)
-
     def why_in_vain(self, min_batch: int) -> str:
         if self._split is None:
             return (

@@ -155,7 +155,7 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
                 (known.count if known and known.tier is tier else 1) if wanted or (known and known.tier is tier) else 0
             )
         else:
-            count = last.too_few(fault) if last.is_worth_shrinking(fault) else 0
+            count = last.count if last.is_worth_shrinking(fault) else 0
         if count:
             cost = _LAST_RESORT if fault.kind is FaultKind.CUDNN else tier.cost(bool(fault.training))
             cost = _LAST_RESORT if _is_likely_futile(tier, target) else cost
