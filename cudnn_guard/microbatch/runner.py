@@ -23,6 +23,7 @@ from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.microbatch.function import MicroBatchCall
 from cudnn_guard.microbatch.headroom import Headroom
 from cudnn_guard.microbatch.probe import Verdict
+from cudnn_guard.state import sizes
 from cudnn_guard.state.errors import NewPath, NotApplicable
 from cudnn_guard.state.module_index import is_trivial, unwrapped
 from cudnn_guard.state.trees import Arguments
@@ -201,5 +202,5 @@ class MicroBatched(counts.Counted[Target]):
 
 
 def has_declined(target: ModelTarget) -> bool:
-    """Whether an optional plan has found that such calls must run whole."""
-    return target.call.signature in (_declined.get(target.call.module) or ())
+    """Whether an optional plan has found that such calls, or smaller ones, must run whole."""
+    return any(sizes.is_within(each, target.call.signature) for each in list(_declined.get(target.call.module) or ()))

@@ -19,6 +19,6 @@ def growth(old: Any, new: Any) -> float:
 
 
 def is_within(small: Any, large: Any) -> bool:
-    """Whether no dimension is longer in the first of two calls of one kind."""
-    pairs = zip(small[1:], large[1:], strict=True)
-    return all(a <= b for (shape, _), (other, _) in pairs for a, b in zip(shape, other, strict=True))
+    """Whether two calls are of one kind, and no dimension is longer in the first."""
+    pairs = (zip(shape, other, strict=True) for (shape, _), (other, _) in zip(small[1:], large[1:], strict=True))
+    return kind(small) == kind(large) and all(a <= b for pair in pairs for a, b in pair)
