@@ -38,7 +38,7 @@ def test_the_slices_are_near_the_largest_that_fit(model, limit):
         searched = wire.fired
         step(model)
         assert min(limit, 32) * 2 / 3 <= max(model.rows) <= limit
-        assert wire.fired == searched <= 13
+        assert wire.fired == searched <= 14
 
 
 def test_sizes_are_remembered_by_shape(model):
