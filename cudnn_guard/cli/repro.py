@@ -24,16 +24,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     try:
-        incident = read_incident(read_text(args.report), redact)
-        if incident is None:
+        report = read_incident(read_text(args.report), redact)
+        if report is None:
             raise InputError("it is not an incident report. The guard writes those to its `report_dir`")
-        if (call := incident.facts.operation.call) is None:
+        if (call := report.facts.operation.call) is None:
             reason = (
                 "it names no operation that a script could repeat. The fault lay in no single one, or its call took "
                 "packed sequences or tensor subclasses, or an earlier cudnn-guard wrote the report"
             )
             return _refuse(args.report, reason, NO_OPERATION)
-        print(repro.script(call, redact(incident.error)), end="")
+        print(repro.script(call, report.incident.error), end="")
     except (InputError, ValueError) as error:
         return _refuse(args.report, str(error), USAGE)
     return WRITTEN

@@ -24,6 +24,7 @@ from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.microbatch.function import MicroBatchCall
 from cudnn_guard.microbatch.headroom import Headroom
 from cudnn_guard.microbatch.probe import Verdict
+from cudnn_guard.state import sizes
 from cudnn_guard.state.errors import NewPath, NotApplicable
 from cudnn_guard.state.module_index import is_trivial, unwrapped
 from cudnn_guard.state.trees import Arguments
@@ -94,11 +95,6 @@ class MicroBatched(counts.Counted[Target]):
         if self.refused or self._failed_in is None or (fault.kind is FaultKind.CUDNN and self._why_whole):
             return False
         return self.count < self._failed_in.most(fault.settings.min_batch)
-
-    def too_few(self, fault: Fault) -> int:
-        """Its own count; or more, where the probe has had no room for the graph of three rows."""
-        verdict = self._failed_in
-        return max(self.count, verdict.batch // 4 if verdict and fault.training and not verdict.saw_graph else 0)
 
     def why_in_vain(self, min_batch: int) -> str:
         if self._split is None:
@@ -207,5 +203,5 @@ class MicroBatched(counts.Counted[Target]):
 
 
 def has_declined(target: ModelTarget) -> bool:
-    """Whether an optional plan has found that such calls must run whole."""
-    return target.call.signature in (_declined.get(target.call.module) or ())
+    """Whether an optional plan has found that such calls, or smaller ones, must run whole."""
+    return any(sizes.is_within(each, target.call.signature) for each in list(_declined.get(target.call.module) or ()))
