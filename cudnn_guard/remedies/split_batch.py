@@ -27,6 +27,7 @@ from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatc
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
 from cudnn_guard.ops.pairwise import Pairwise
+from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
@@ -88,7 +89,7 @@ def plans(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
             action, caveats = f"{target.rerun_action}.", rnn_dropout_caveats(target.models())
             yield FindChunks(cost=_CHUNKS_COST + 0.01, finds_op=True, action=action, caveats=caveats)
         if isinstance(target, ModelTarget) and verdicts.is_one_row(target.call.arguments):
-            _give_up(fault, target, f"the model runs whole, since {verdicts.ONE_ROW}")
+            _give_up(fault, f"the model runs whole, since {verdicts.ONE_ROW}")
         elif target.models():
             yield from _micro_batches(fault, target)
 
@@ -163,10 +164,10 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
             cost = _LAST_RESORT if _is_likely_futile(tier, target) else cost
             yield MicroBatched(_next_count(count, fault, target), tier, cost=cost, may_be_inexact=tier is Tier.INEXACT)
         elif last is not None and not last.refused:
-            _give_up(fault, target, last.why_in_vain(fault.settings.min_batch))
+            _give_up(fault, last.why_in_vain(fault.settings.min_batch))
 
 
-def _give_up(fault: Fault, target: Target, reason: str) -> None:
+def _give_up(fault: Fault, reason: str) -> None:
     fault.refuse(reason)
     if fault.kind is FaultKind.MEMORY and fault.training and fault.audience.form == "decorator":
         fault.note(ADVICE)
