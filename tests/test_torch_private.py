@@ -248,11 +248,7 @@ def test_every_kind_of_pad_pool_and_upsampling_is_there():
 
 
 def test_torch_says_whether_a_ctc_loss_goes_to_cudnn():
-    assert torch_private.argument_names(torch_private.ctc_uses_cudnn)[2:] == (
-        "input_lengths",
-        "target_lengths",
-        "blank",
-    )
+    assert private.argument_names(private.ctc_uses_cudnn)[2:] == ("input_lengths", "target_lengths", "blank")
 
 
 def test_the_packed_log_sum_exp():
