@@ -52,6 +52,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
@@ -619,6 +620,13 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
                     yield tensor
 
 
+def result_shapes(node: Node) -> list[tuple[int, ...]]:
+    """Those of an operation that saves tensors. They stay readable after backward has freed these."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return [tuple(each.shape) for each in node._input_metadata] if _saved_names(type(node)) else []
+    return []
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass has ended. That pass raises what it raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -860,8 +868,8 @@ def modes_may_end_anywhere() -> Iterator[None]:
 
     def leave(self: Any, *error: Any) -> None:
         original(self, *error)
-        modes = active_modes()
-        _push_mode(DispatchMode())
+        modes, spare = active_modes(), DispatchMode()  # torch 2.4 crashes if it pops the last reference to a mode
+        _push_mode(spare)
         _restack(modes)
 
     torch.inference_mode.__exit__ = leave  # type: ignore[method-assign]

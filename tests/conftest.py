@@ -6,12 +6,13 @@ import torch
 from loguru import logger
 
 from cudnn_guard import torch_private
-from cudnn_guard.state import threads
+from cudnn_guard.engine import summary
+from cudnn_guard.state import device_memory, threads
 
 
 def pytest_configure():
-    """Hundreds of processes import the package, and each would compile it anew."""
-    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each subprocess compiles the package anew
+    device_memory._SHARE_FOR_COLLECTING = 0.02  # faults never stop here, so collecting would take a fifth of the time
 
 
 def pytest_collection_modifyitems(items):
@@ -44,6 +45,13 @@ def _no_threads_of_earlier_tests():
         if threads.are_others_running():
             patch.setattr(threads, "_is_ours", lambda thread: thread in left or is_ours(thread))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_history():
+    """Each test is a process of its own to `summary()` and to `Incident.step`."""
+    yield
+    summary.start_over()
 
 
 @pytest.fixture

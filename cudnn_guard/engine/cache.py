@@ -22,6 +22,8 @@ _AS_LARGE = 0.9  # of the input that a plan was found for; that a smaller one fi
 
 @dataclass(eq=False)
 class _Entry:
+    """A remembered plan, and when to try a cheaper one."""
+
     plan: Plan[Any]
     room: int | None
     shape: Hashable  # that it was found for, if it goes by that
@@ -76,6 +78,10 @@ def in_force(target: Target) -> list[Plan[Any]]:
     return stacked(remembered, (plan for plan in target.scope.imposed if plan.suits(target)))
 
 
+def all_plans() -> list[Plan[Any]]:
+    return [entry.plan for _, table in list(owners.values()) for entries in list(table.values()) for entry in entries]
+
+
 def has_plans_of(owner: object, kind: str) -> bool:
     """Whether the owner has plans for an operation of this kind, in either phase."""
     keys: Any = tuple(_cache.get(owner) or ())
@@ -87,7 +93,7 @@ def suspended(target: Target) -> list[Plan[Any]]:
 
 
 def remember(plan: Plan[Any], target: Target) -> None:
-    """Each failure of a kind of plan doubles the wait before the next try at a cheaper one."""
+    """Keep a plan for later calls. Each failure of its kind doubles the wait for a try at a cheaper one."""
     key: Any
     for owner, key in target.addresses(plan):
         table = _cache.setdefault(owner, dict)

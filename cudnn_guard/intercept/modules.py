@@ -14,9 +14,10 @@ from torch.utils.data import get_worker_info
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
-from cudnn_guard.engine import cache, escalation, report, retry, scope
+from cudnn_guard.engine import cache, escalation, report, retry, scope, summary
 from cudnn_guard.engine.best_effort import best_effort, is_from_a_handler, unseen
-from cudnn_guard.engine.scope import Scope, run_in_model, thread_state
+from cudnn_guard.engine.in_model import run_in_model, thread_state
+from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames, indices
 from cudnn_guard.levels import layer, warmup
@@ -60,7 +61,7 @@ def on_module(
 
 
 def on_error(module: Module, error: RuntimeError, arguments: Arguments) -> Callable[[], Any] | None:
-    """For a module inside a model. Gives what cures the error in that module, if anything may."""
+    """The function that cures an error of a module inside a model in that module, if any may."""
     if not layer.can_run_again(module, error) or (current := scope.current()) is None:
         return None
     found = best_effort("examining an error", layer.examine, module, error, arguments, current)
@@ -72,9 +73,9 @@ def _settled(module: Module, run: Callable[..., Any], arguments: Arguments, curr
     index = indexes.get(module)
     if index is None or not index.history.is_stateless or torch.is_grad_enabled() or current.settings.sees_every_call:
         return None
-    if cache.owners or current.retrying or current.escalated or current.dry_run or current.in_backward:
+    if current.retrying or current.imposed or current.escalated or current.dry_run or current.in_backward:
         return None
-    if not events.is_idle() or torch_private.is_tracing():
+    if id(module) in cache.owners or not events.is_idle() or torch_private.is_tracing():
         return None
     try:
         with torch_private.without_overrides():
@@ -112,6 +113,7 @@ def _unsettled(
         return run_in_model(run, arguments, guards_ops=torch_private.is_replica(module) or None)
     for rescuer in current.settings.rescuers if current.retrying is None else ():
         best_effort("telling a Rescue of a model", rescuer.before_forward, module)
+    summary.before_model(module, current)
     events.before_model(current)
     if (begun := unseen("watching a model", _begin, module, run, arguments, current)) is None:
         current.block_steps("the guard could not watch one of its models")
@@ -172,14 +174,14 @@ def _finish(call: ModelCall, known: warmup.Warmup, output: Any, current: Scope) 
 
 
 def _report_faults(current: Scope) -> None:
-    """Those that had to wait for the end of the model's call."""
+    """Report the faults that had to wait for the end of the model's call."""
     report.log_held_lines()
     if current.escalated and not current.repeatable_steps():
         escalation.give_up_on_caught(current)
 
 
 def _block_other_steps(current: Scope, module: Module) -> None:
-    """Rolling such a step back would undo what this call does to the model."""
+    """Rule out a second call of other threads' steps, whose rollback would undo what this call does."""
     for parent in current.parents_in_other_threads():
         parent.block_steps("a model was called in another thread meanwhile")
     for other in list(scope.open_scopes):

@@ -42,6 +42,7 @@ def kernel(tmp_path_factory):
             outputs = []
             client.execute_interactive(code, output_hook=lambda message: outputs.append(message["content"]), timeout=60)
             text = "".join(output.get("text", "\n".join(output.get("traceback", ()))) for output in outputs)
+            text += "".join(output.get("data", {}).get("text/html", "") for output in outputs)
             return re.sub(r"\x1b\[[\d;]*m", "", text)
 
         run(SETUP)
@@ -85,6 +86,12 @@ def test_the_kept_traceback_holds_no_memory(cell, code):
     assert cell(HELD) == "True 0\n"
     again = cell("%tb")
     assert "OutOfMemoryError: CUDA out of memory" in again and "Unexpected exception" not in again
+
+
+def test_what_holds_the_memory_is_drawn_as_a_chart(kernel):
+    code = "with inject('out_of_memory', max_bytes=50_000), cudnn_guard.safe_cudnn():\n    big = [torch.ones(9999)]"
+    output = kernel(f"{code}\n    big.append(torch.ones(9999))")
+    assert "<table>" in output and "`big`" in output.partition("<table>")[2]
 
 
 def test_an_unrelated_error_keeps_its_variables_for_the_debugger(cell):
