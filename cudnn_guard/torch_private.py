@@ -52,6 +52,7 @@ version: Callable[[Tensor], int] = attrgetter("_version")
 view_base: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 own_parameters: Callable[[Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
+own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
 BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
@@ -619,6 +620,13 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
                     yield tensor
 
 
+def result_shapes(node: Node) -> list[tuple[int, ...]]:
+    """Those of an operation that saves tensors. They stay readable after backward has freed these."""
+    with contextlib.suppress(RuntimeError, AttributeError):
+        return [tuple(each.shape) for each in node._input_metadata] if _saved_names(type(node)) else []
+    return []
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it when the running backward pass has ended. That pass raises what it raises."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -978,6 +986,7 @@ PER_PLANE = {  # with the rank of a plane left open
 CUDNN_RNN = "_cudnn_rnn"
 FLATTEN_RNN_WEIGHTS = "_cudnn_rnn_flatten_weight"
 CTC = "_ctc_loss"
+ctc_uses_cudnn: Callable[..., bool] = aten("_use_cudnn_ctc_loss.Tensor") or (lambda *_: True)
 CONVOLUTION = "_convolution"  # what traced and scripted models call
 ASSERTIONS = ("_assert_async",)
 ITEM = "_local_scalar_dense"
@@ -1069,6 +1078,45 @@ def add_kernel(
     if CAN_INTERCEPT_OPS and key is not None and len(kernels) == 1:
         hide_from_dynamo(route.__code__, callees_too=True)
         _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
+
+
+def in_compiled_backward() -> bool:
+    return type(current_node()).__name__ == "CompiledFunctionBackward"
+
+
+_graph_patches = contextlib.ExitStack()
+_graph_threads: set[int] = set()  # those that are in `run_intercepting_graphs`
+
+
+def run_intercepting_graphs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Make a call with `intercept_ops` on only inside Dynamo's graphs, around which Dynamo switches itself off."""
+    dynamo, thread = sys.modules["torch._dynamo.eval_frame"], threading.get_ident()
+    try:
+        with _stance_lock:
+            for name in () if _graph_threads else {"set_eval_frame", "_maybe_set_eval_frame"} & set(vars(dynamo)):
+                _graph_patches.callback(setattr, dynamo, name, getattr(dynamo, name))
+                setattr(dynamo, name, _switch_dynamo)
+            _graph_threads.add(thread)
+        return run(*args, **kwargs)
+    finally:
+        with _stance_lock:
+            _graph_threads.discard(thread)
+            if not _graph_threads:
+                _graph_patches.close()
+
+
+def _switch_dynamo(callback: object) -> object:
+    before = set_eval_frame(None)
+    if threading.get_ident() in _graph_threads:
+        if callback is not None or calls_compiled_code(sys._getframe(1)):
+            intercept_ops(False)
+        elif before is not None:  # which it is not while Dynamo compiles
+            intercept_ops(True)
+    set_eval_frame(callback)
+    return before
+
+
+hide_from_dynamo(_switch_dynamo.__code__, callees_too=False)
 
 
 def overloads(name: str) -> list[AtenOp]:

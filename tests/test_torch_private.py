@@ -247,6 +247,14 @@ def test_every_kind_of_pad_pool_and_upsampling_is_there():
     assert private.argument_names(private.aten(private.FLASH_VARLEN))[3:5] == ("cum_seq_q", "cum_seq_k")
 
 
+def test_torch_says_whether_a_ctc_loss_goes_to_cudnn():
+    assert private.argument_names(private.ctc_uses_cudnn)[2:] == (
+        "input_lengths",
+        "target_lengths",
+        "blank",
+    )
+
+
 def test_the_packed_log_sum_exp():
     """tests/gpu/test_substitutes.py gives it to cuDNN."""
     assert private.as_cudnn_packs_it(torch.zeros(2, 5)).shape in ((2, 5), (5, 2, 1))
@@ -434,3 +442,11 @@ def test_the_allocators_settings_are_read_and_written():
     assert private.allocator_settings() == "max_split_size_mb:512"
     private.set_allocator_settings(before)
     assert private.custom_allocator is not None
+
+
+def test_a_graph_keeps_the_shapes_of_its_results_after_backward():
+    result = torch.ones(2, 3, requires_grad=True).exp()
+    view = result.view(6)
+    view.sum().backward()
+    assert (private.result_shapes(result.grad_fn), private.result_shapes(view.grad_fn)) == ([(2, 3)], [])
+    assert list(private.own_modules(torch.nn.Sequential(torch.nn.ReLU()))) == ["0"]

@@ -14,7 +14,7 @@ from torch.utils.data import get_worker_info
 
 from cudnn_guard import torch_private
 from cudnn_guard.checks import schedule
-from cudnn_guard.engine import cache, escalation, report, retry, scope
+from cudnn_guard.engine import cache, escalation, report, retry, scope, summary
 from cudnn_guard.engine.best_effort import best_effort, is_from_a_handler, unseen
 from cudnn_guard.engine.in_model import run_in_model, thread_state
 from cudnn_guard.engine.scope import Scope
@@ -113,6 +113,7 @@ def _unsettled(
         return run_in_model(run, arguments, guards_ops=torch_private.is_replica(module) or None)
     for rescuer in current.settings.rescuers if current.retrying is None else ():
         best_effort("telling a Rescue of a model", rescuer.before_forward, module)
+    summary.before_model(module, current)
     events.before_model(current)
     if (begun := unseen("watching a model", _begin, module, run, arguments, current)) is None:
         current.block_steps("the guard could not watch one of its models")
@@ -145,7 +146,7 @@ def _begin(
     index, known = call.index, warmup.begin(call)
     call.ddp, current.model, current.given_up = thread_state.ddp, index.modules[0], 0
     call.guards_ops |= current.settings.check_finite
-    if not index.compiled and not current.dry_run:
+    if not current.dry_run:
         call.guards_ops |= schedule.begin(call, current.settings.check_results)
     if torch_private.saves_are_hooked():  # the recomputation would not be the same, nor the count of saved tensors
         call.retry_blocker = "the whole model runs under saved-tensor hooks, as in `checkpoint(model, x)`"
