@@ -27,7 +27,6 @@ from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatc
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
 from cudnn_guard.ops.call import Call as OpCall
 from cudnn_guard.ops.pairwise import Pairwise
-from cudnn_guard.state import device_memory
 from cudnn_guard.state.model_call import rnn_dropout_caveats
 
 ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accumulate=...)` splits those too."
