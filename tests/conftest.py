@@ -7,6 +7,8 @@ from loguru import logger
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine import summary
+from cudnn_guard.holders import program
+from cudnn_guard.memory import overflow
 from cudnn_guard.state import device_memory, threads
 
 
@@ -52,6 +54,23 @@ def _no_history():
     """Each test is a process of its own to `summary()` and to `Incident.step`."""
     yield
     summary.start_over()
+    overflow.pending.clear()
+
+
+@pytest.fixture(autouse=True)
+def _no_variables_of_other_tests():
+    """A report names what the program holds. Here that is one test, without pytest and the other modules."""
+    stacks = program._stacks
+
+    def from_the_test(frames):
+        return frames[
+            next((i + 1 for i, each in enumerate(frames) if each.f_code.co_name == "pytest_pyfunc_call"), 0) :
+        ]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(program, "_globals", list)
+        patch.setattr(program, "_stacks", lambda failed: map(from_the_test, stacks(failed)))
+        yield
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ class _Tally:
 history = Summary()  # of this process
 latest_reports: dict[Path, Path | None] = {}  # by folder
 tallies: WeakIdDict[dict[object, _Tally]] = WeakIdDict()
-_latest_environment: dict[object, tuple[float, Environment]] = {}
+latest_environment: dict[object, tuple[float, Environment]] = {}
 _shown_holders: object = None  # one shortage may take several remedies
 held_lines: dict[object, str] = {}  # until the pass has ended, so that fifty layers get one line
 
@@ -60,10 +60,10 @@ def take_stock(fault: Fault) -> None:
 
 def _environment_for(fault: Fault) -> Environment:
     key = (fault.message, fault.health)
-    taken, known = _latest_environment.get(key, (0.0, None))
+    taken, known = latest_environment.get(key, (0.0, None))
     if known is None or time.monotonic() - taken > _ENVIRONMENT_STAYS_TRUE:
         known = environment.collect()
-        put_bounded(_latest_environment, key, (time.monotonic(), known), limit=1)
+        put_bounded(latest_environment, key, (time.monotonic(), known), limit=1)
     return replace(known, packages=call_site.versions(fault.error))
 
 

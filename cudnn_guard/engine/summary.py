@@ -55,7 +55,8 @@ def at_exit() -> None:
 def start_over() -> None:
     """A forked child has a history of its own."""
     report.history, progress.current, shortages.latest = Summary(), progress.Progress(), None
-    for table in (report.latest_reports, report.tallies.entries, shortages.watches.entries, _in_last_step):
+    tables = (report.latest_reports, report.latest_environment, report.tallies.entries, shortages.watches.entries)
+    for table in (*tables, _in_last_step):
         table.clear()
 
 

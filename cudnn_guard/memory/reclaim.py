@@ -274,10 +274,12 @@ def _usage(device: torch.device) -> _Usage:
     if device.type != "cuda":
         return _Usage(*next((gpu.usage() for gpu in fallback.simulated), (0, 0)), 0)
     stats = torch.cuda.memory_stats_as_nested_dict(device)
-    allocated = stats["allocated_bytes"]["all"]["current"] - sum(
-        size for _, size, at in _state.plugs if at == device.index
-    )
+    allocated = stats["allocated_bytes"]["all"]["current"] - _plugged(device)
     return _Usage(device_memory.limit_on(device), allocated, stats["num_alloc_retries"])
+
+
+def _plugged(device: torch.device) -> int:
+    return sum(size for _, size, index in _state.plugs if index == device.index)
 
 
 def _let_go_later() -> None:
@@ -318,7 +320,7 @@ def _flush(plugs: bool = True) -> None:
     for gpu in list(gpus.values()):
         limit, allocated, _ = _usage(gpu.device)
         gpu.segments = fallback.on_host(gpu.device)
-        gpu.resting = gpu.segments - sum(size for _, size, index in _state.plugs if index == gpu.device.index)
+        gpu.resting = gpu.segments - _plugged(gpu.device)
         gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - allocated + gpu.resting
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +16,6 @@ class Meter:
         self._device, self._stopped = device, False
         self._whole: list[tuple[Any, Any]] = []  # pairs of events
         self._host: list[tuple[Any, Any]] = []
-        self._setup = 0.0  # milliseconds
 
     def stop(self) -> None:
         self._stopped = True
@@ -46,26 +44,12 @@ class Meter:
         if start is not None:
             self._whole.append((start, self.mark()))
 
-    @contextlib.contextmanager
-    def setting_up(self) -> Iterator[None]:
-        """Pinning memory happens once, and does not count."""
-        if self._device is not None:
-            torch.cuda.synchronize(self._device)
-        start = time.perf_counter()
-        yield
-        self._setup += 0.0 if self._stopped else (time.perf_counter() - start) * 1e3
-
-    def milliseconds(self) -> float | None:
-        return _elapsed(self._whole) - self._setup if self._whole else None
-
     def describe(self, as_ratio: bool) -> str | None:
         """A first pass also allocates, fails and builds plans, so it would give too small a ratio."""
-        if (whole := self.milliseconds()) is None:
+        if not (self._whole and self._host):
             return None
         host = _elapsed(self._host)
-        if not self._host:
-            return None
-        whole = max(whole, 1.01 * host)
+        whole = max(_elapsed(self._whole), 1.01 * host)
         ratio = f", so it is {whole / (whole - host):.1f} times as slow or more" if as_ratio and whole else ""
         return f"{host:,.0f} of its {whole:,.0f} ms{ratio}"
 

@@ -15,6 +15,7 @@ import torch
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.allocator import fallback, native, trial
+from cudnn_guard.memory import reclaim
 from cudnn_guard.testing import inject
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
@@ -67,6 +68,7 @@ def from_python(folder):
     allocator = ctypes.CDLL(f"{folder}/libtorch_allocator.so", os.RTLD_DEEPBIND)
     allocate, allocator.empty_segment.restype = allocator.empty_segment, ctypes.c_size_t
     fallback.library = library = native.Library(Path(folder, "libfallback.so"), "libtorch_allocator.so")
+    reclaim._usage = lambda _: reclaim._Usage(100 * MIB, 0, 0)  # torch has no figures without CUDA
     library.listen(fallback.listener.notice, fallback.listener.notice_elsewhere)
     assert not allocate(120 * MIB)
     with safe_cudnn() as guard:

@@ -137,7 +137,7 @@ class Watched(nn.Module):
 
     def features(self, x):
         hidden = self.body(x)
-        if len(x) == 8:
+        if len(x) == 8 and not x.is_meta:
             note([], lambda: self.whole.add(hidden.untyped_storage()))
         else:
             note(self.alive, lambda: len(self.whole))

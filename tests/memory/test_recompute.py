@@ -53,15 +53,15 @@ def replayed(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize(("share", "most"), [(0.8, 2), (0.5, 9)])
+@pytest.mark.parametrize(("share", "most"), [(0.8, 25), (0.5, 45)])  # of about 100 operations
 def test_each_forward_runs_once_little_is_replayed_and_nothing_fails_any_more(share, most, replayed):
-    fired, convolutions, size = [], [], int(share * train(stack())[2].peak_bytes)
+    fired, counts, size = [], [], int(share * train(stack())[2].peak_bytes)
     for steps in (5, 6):
         del RUNS[:], replayed[:]
         fired.append(train(stack(Counted), "block", size, steps)[2].fired)
-        convolutions.append(replayed.count(torch.ops.aten.convolution.default))
+        counts.append(len(replayed))
         assert len(RUNS) == 10 * steps
-    assert replayed and convolutions[1] - convolutions[0] <= most and fired[0] == fired[1] > 0
+    assert 0 < counts[1] - counts[0] <= most and fired[0] == fired[1] > 0
 
 
 @pytest.mark.parametrize("form", FORMS)
