@@ -63,9 +63,8 @@ def _no_variables_of_other_tests():
     stacks = program._stacks
 
     def from_the_test(frames):
-        return frames[
-            next((i + 1 for i, each in enumerate(frames) if each.f_code.co_name == "pytest_pyfunc_call"), 0) :
-        ]
+        names = [each.f_code.co_name for each in frames]
+        return frames[names.index("pytest_pyfunc_call") + 1 :] if "pytest_pyfunc_call" in names else frames
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(program, "_globals", list)

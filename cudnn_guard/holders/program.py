@@ -16,6 +16,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, NamedTuple
 
@@ -226,7 +227,7 @@ def _variables(stack: list[FrameType], program: Program) -> Iterator[Named]:
     for index in range(own.index(True) if any(own) else 0, len(stack)):
         frame, code = stack[index], stack[index].f_code
         program.functions.append((modules[index].partition(".")[0], code.co_name))
-        variables = _locals(frame)
+        variables = locals_of(frame)
         if code is torch_private.MODULE_CALL_CODE and not in_model and "self" in variables:
             in_model = True
             program.calls.append(Call(variables["self"], [*variables["args"], *variables["kwargs"].values()]))
@@ -239,7 +240,7 @@ def _variables(stack: list[FrameType], program: Program) -> Iterator[Named]:
     program.site = program.site or site
 
 
-def _locals(frame: FrameType) -> dict[str, Any]:
+def locals_of(frame: FrameType) -> dict[str, Any]:
     """A copy of a function's variables.
 
     Before Python 3.13, `f_locals` is a snapshot that the frame keeps, with its tensors, so it is emptied again. But
@@ -256,6 +257,7 @@ def _locals(frame: FrameType) -> dict[str, Any]:
     return variables
 
 
+@lru_cache(1024)
 def _uses_locals(code: CodeType) -> bool:
     names = {"locals", "exec"}.intersection(code.co_names)
     return bool(names) and any(each.opname == "LOAD_GLOBAL" and each.argval in names for each in dis.Bytecode(code))

@@ -9,14 +9,13 @@ from __future__ import annotations
 import ctypes
 import enum
 import gc
-import inspect
 import sys
 import traceback
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import compress, filterfalse, islice
-from types import BuiltinFunctionType, FrameType, FunctionType, GetSetDescriptorType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType
 from typing import Any, NamedTuple
 from weakref import ReferenceType
 
@@ -26,12 +25,12 @@ from torch.nn import Embedding, EmbeddingBag, Module, Parameter
 from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
+from cudnn_guard.holders.program import locals_of
 from cudnn_guard.state import graphs, tensors
 from cudnn_guard.state.weak import WeakIdDict
 
 _MAX_NODES = 50_000
 _FRAMES_IN_USE = 3
-_OUR_REFERENCES = 3  # to a frame's variables; with more, the program holds `locals()`
 _LEAST_ADDRESS = 2**24
 _LONGEST_TABLE = 2**14  # of addresses, in a tensor
 _RUN = 2**26  # bytes of neighbours that go together, so that whole segments are freed
@@ -176,21 +175,8 @@ def _plain(found: Iterable[Any]) -> Iterator[Tensor]:
 def _variables_in_use() -> list[object]:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     callers = (frame for frame in frames if not str(frame.f_globals.get("__name__")).startswith("cudnn_guard"))
-    return [value for frame in islice(callers, _FRAMES_IN_USE) for value in _variables_of(frame)]
-
-
-def _variables_of(frame: FrameType) -> list[object]:
-    """Before Python 3.13 a function's frame keeps this copy of its variables, and so whatever it deletes later."""
-    variables, code = frame.f_locals, frame.f_code
-    found = list(variables.values())
-    if (
-        type(variables) is dict
-        and code.co_flags & inspect.CO_OPTIMIZED
-        and sys.getrefcount(variables) <= _OUR_REFERENCES
-    ):
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            variables.pop(name, None)
-    return found
+    tables = (f.f_globals if f.f_code.co_name == "<module>" else locals_of(f) for f in islice(callers, _FRAMES_IN_USE))
+    return [value for table in tables for value in list(table.values())]
 
 
 def _tensors_among(variables: list[Any]) -> Iterator[Tensor]:
