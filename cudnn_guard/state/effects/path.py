@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 from cudnn_guard.state import trees
+from cudnn_guard.state.effects import instructions
 from cudnn_guard.state.effects.bytecode import listing_of
 from cudnn_guard.state.effects.known import Role
 from cudnn_guard.state.effects.tracer import FrameTracer, Tracer, hide_from_dynamo
@@ -62,7 +63,7 @@ class PathFollower(Tracer):
             known: set[Any] = steps if role is Role.OWN else {lines.get(offset) for offset in steps}
             self._tracers[key] = partial(self._on_opcode if role is Role.OWN else self._on_line, known)
         if role is Role.OWN:
-            frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._tracers[key], False, True
+            instructions.report(frame, self._tracers[key])
         return self._tracers[key]
 
     def _on_line(self, lines: set[int], frame: FrameType, event: str, value: Any) -> None:

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from cudnn_guard.state.effects import branches, calls, known, raisers
+from cudnn_guard.state.effects import branches, calls, instructions, known, raisers
 from cudnn_guard.state.effects.bytecode import UNKNOWN, Expr, Site
 from cudnn_guard.state.effects.calls import Effect
 from cudnn_guard.state.effects.known import Role
@@ -59,6 +59,7 @@ class PythonEffects(Tracer):
                 raise
             return None
         if isinstance(frame.f_trace, _FrameEffects):  # a generator resumes
+            instructions.report(frame, frame.f_trace)
             return frame.f_trace
         try:
             self._own_cells.update((id(inner), name) for name in code.co_cellvars for inner in _nested(code))
@@ -66,7 +67,7 @@ class PythonEffects(Tracer):
         except Exception as problem:
             judge.see_own_failure(problem)
             return None
-        frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = tracer, False, True
+        instructions.report(frame, tracer)
         return tracer
 
     def profile(self, frame: FrameType, event: str, value: Any) -> None:

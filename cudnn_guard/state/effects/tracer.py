@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from cudnn_guard import torch_private
-from cudnn_guard.state.effects import known
+from cudnn_guard.state.effects import instructions, known
 from cudnn_guard.state.effects.known import Role
 from cudnn_guard.state.weak import when_gone
 
@@ -42,20 +42,20 @@ class Tracer:
         resume = getattr(profile, "enable", None)  # cProfile's
         if self.profile and not (profile is None or callable(profile) or resume):
             raise NotImplementedError("a profiler is running")
-        sys._getframe().f_trace_opcodes = True  # Python 3.12 reports instructions only if one frame has asked before
-        try:
-            if self.profile:
-                sys.setprofile(self.profile)
-            sys.settrace(self._on_call)
-            if not self.is_running():
-                raise NotImplementedError("Python does not trace here")
-            yield
-        finally:
-            sys.settrace(trace)
-            if self.profile:
-                sys.setprofile(None if resume else profile)
-                (resume or bool)()
-            self._ignored.frame = None
+        with instructions.available_to(self._on_call):
+            try:
+                if self.profile:
+                    sys.setprofile(self.profile)
+                sys.settrace(self._on_call)
+                if not self.is_running():
+                    raise NotImplementedError("Python does not trace here")
+                yield
+            finally:
+                sys.settrace(trace)
+                if self.profile:
+                    sys.setprofile(None if resume else profile)
+                    (resume or bool)()
+                self._ignored.frame = None
 
     def stay_on(self, frame: FrameType, tracer: FrameTracer | None) -> None:
         """Keep tracing through an error from a trace function, at which Python drops the frame's function.

@@ -23,10 +23,13 @@ import queue
 import random
 import re
 import sqlite3
+import subprocess
 import sys
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -37,6 +40,7 @@ from torch import nn
 from cudnn_guard.state.effects.check import Restored, SideEffectCheck, follow
 from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NewPath, SideEffect
+from tests.training import note
 
 COUNT = 0
 
@@ -382,3 +386,44 @@ def test_a_later_run_is_stopped_where_it_leaves_the_checked_path():
     with pytest.raises(NewPath):
         follow(check.path, run)
     assert not log
+
+
+def check_side_by_side():
+    """With `f_trace_opcodes`, this crashes Python 3.12."""
+
+    def double(number):
+        return 2 * number if number else -1
+
+    def work():
+        for _ in range(50):
+            check = SideEffectCheck(Restored())
+            assert check.run(functools.partial(double, 1)) == follow(check.path, functools.partial(double, 1)) == 2
+            with pytest.raises(NewPath):
+                follow(check.path, functools.partial(double, 0))
+
+    sys.setswitchinterval(1e-5)
+    with ThreadPoolExecutor(4) as pool:
+        for each in [pool.submit(work) for _ in range(4)]:
+            each.result()
+
+
+def test_threads_are_checked_side_by_side():
+    code = f"from {__name__} import check_side_by_side; check_side_by_side()"
+    assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3]).returncode == 0
+
+
+def test_another_thread_in_the_same_code_hides_no_effect():
+    """With `f_trace_opcodes`, it does in Python 3.13."""
+
+    def count(counter, wait):
+        wait()
+        counter.calls += 1
+
+    def other_thread():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(count, SimpleNamespace(calls=0), int).result()
+
+    counter = SimpleNamespace(calls=0)
+    with pytest.raises(SideEffect, match=r"counter\.calls"):
+        SideEffectCheck(Restored()).run(lambda: count(counter, lambda: note([], other_thread)))
+    assert counter.calls == 0
