@@ -59,6 +59,7 @@ _OTHER_WORK = (
     "layer_norm",
     "group_norm",
 )
+_BOUNDLESS = 2**50  # bytes
 _MARK = "(injected by cudnn_guard.testing)"
 _ROWS = "cudnn_guard.testing"
 
@@ -187,11 +188,10 @@ class _SmallGpu(_Timed):
             return self._bytes[True]
 
     def room(self) -> int:
-        self.on_host()
-        return self._max_bytes - self._bytes[False]
+        return self.usage()[0] - self._bytes[False]
 
     def usage(self) -> tuple[int, int]:
-        return self._max_bytes, self.on_host() + self._bytes[False]
+        return self._max_bytes if self.injection.active else _BOUNDLESS, self.on_host() + self._bytes[False]
 
     def move(self, storage: UntypedStorage, to_gpu: bool) -> None:
         fits = storage.nbytes() <= self.room() if to_gpu else fallback.may_serve(storage.nbytes())

@@ -310,8 +310,10 @@ static int64_t limit_for(int device, int64_t size) {
 }
 
 static enum source choose(int device, int64_t size) {
-  // Emptying the cache waits for the GPU. While tensor after tensor overflows, once in a while is enough.
-  bool is_hasty = state.on_host[device] && size <= 64 * MIB && milliseconds() < emptied_in_vain[device] + 500;
+  // Emptying the cache waits for the GPU. While tensor after tensor overflows, once in a while is enough. But a segment
+  // for small tensors would serve many busy ones.
+  bool is_medium = size > 2 * MIB && size <= 64 * MIB;
+  bool is_hasty = state.on_host[device] && is_medium && milliseconds() < emptied_in_vain[device] + 500;
   bool is_second = self.stage == REFUSED || self.mode == HOST_ONLY;
   if (is_second || (self.stage == FIRST_ATTEMPT && is_hasty))
     self.stage = is_second ? SECOND_ATTEMPT : HASTY_ATTEMPT, self.limit = limit_for(device, size);

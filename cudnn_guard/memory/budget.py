@@ -20,6 +20,7 @@ from cudnn_guard.state.weak import WeakIdDict
 
 _MARGIN = 0.025  # of the room, against fragmentation
 _MAX_MARGINS = 6
+_LEAST_SPARE = 2  # saved tensors, until a pass has shown what it needs
 _STEPS_OF_NEED = 40  # for each of which a policy is worked out once
 _IDLE_PASSES = 32
 _LARGE_INPUTS_ENDED = 60.0  # seconds
@@ -113,7 +114,8 @@ class Budget:
     def plan_pass(self, room: float, rates: Rates, may_offload: bool) -> tuple[Policy, list[Limit]]:
         """For the pass that has begun, on a GPU with so many bytes free."""
         size, profile, usable = self._latest_size, self.profile, room * (1 - _MARGIN * self._margins)
-        limits = [Limit(each.saved * size, usable - each.spare) for each in self.needs]
+        at_the_end = Need(profile.total / profile.size, _LEAST_SPARE * profile.typical * size / profile.size)
+        limits = [Limit(each.saved * size, usable - each.spare) for each in self.needs or [at_the_end]]
         scale, absent = size / profile.size, planner.must_be_absent(limits, math.inf)
         self.policy = Policy()
         if absent > 0 and profile.total and scale:

@@ -160,6 +160,11 @@ def _is_short() -> bool:
     return bool(fallback.pinned() or overflow.pending)
 
 
+def _is_in_a_step(scope: Scope) -> bool:
+    """Whether a model's graph waits for backward."""
+    return bool(_thread.trained and scope.calls)
+
+
 def _needs_kernels() -> bool:
     return reclaim.may_hold_operands() or watch.has_chunked_convolutions()
 
@@ -172,8 +177,8 @@ def _forget_if_in_vain(error: Exception) -> None:
 def _between_passes(scope: Scope, model: Module) -> None:
     overflow.tell(scope)
     reclaim.note_call(model)
-    reclaim.look(may_move=not _thread.trained and scope.settings.host_limit != 0)
-    if not _thread.trained:  # otherwise it may have been a loss, which backward answers
+    reclaim.look(may_move=not _is_in_a_step(scope) and scope.settings.host_limit != 0)
+    if not _is_in_a_step(scope):  # otherwise it may have been a loss, which backward answers
         overflow.forget()
 
 
@@ -191,7 +196,7 @@ def _after_model(target: ModelTarget, was_full: bool) -> None:
 
 
 def _after_update(scope: Scope) -> None:
-    optimizer_step.has_overflowed |= not _thread.trained and overflow.pending_bytes() > 0
+    optimizer_step.has_overflowed |= not _is_in_a_step(scope) and overflow.pending_bytes() > 0
     if _without_a_model.get(scope.site):
         forward_pass.end_open()
         reclaim.look(may_move=scope.settings.host_limit != 0)
@@ -217,10 +222,8 @@ def _answer(scope: Scope, targets: Sequence[Target], training: bool) -> None:
     steps = [step for step in scope.steps[-1:] if isinstance(step, StepTarget) and step.history.split_options]
     if steps and _answered_steps.get(steps[0]):
         overflow.forget()
-    elif (
-        chosen := overflow.answer(scope, [steps, targets], training, is_whole=training or not _thread.trained)
-    ) is steps:
-        _answered_steps.put(chosen[0], True)
+    elif overflow.answer(scope, [steps, targets], training, is_whole=training or not _is_in_a_step(scope)) is steps:
+        _answered_steps.put(steps[0], True)
 
 
 def _report_first_use(scope: Scope, owners: list[object]) -> None:

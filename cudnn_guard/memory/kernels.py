@@ -73,7 +73,7 @@ def _with_operands_on_the_gpu(
     given = list(args)
     for place in places:
         given[place] = reserve.copy_on_the_gpu(args[place])
-    if is_chunked or any(given[place] is args[place] for place in places):
+    if is_chunked or any(reserve.is_large_on_host(given[place]) for place in places):
         return watch.MemoryPressureMode(Budget(watched=False), may_chunk=True).dispatch(op, tuple(given), kwargs)
     return function(*given, **kwargs)
 

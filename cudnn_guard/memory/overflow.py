@@ -39,6 +39,7 @@ class _Overflow:
     """What one thread has put in host memory, since that was last answered."""
 
     nbytes: int = 0
+    answered: int = 0  # of those, in the middle of a step
     is_reported: bool = True
     site: CallSite | None = None  # of the first part that is not reported
 
@@ -116,8 +117,9 @@ def answer(
     It is not the whole of a step if a model without a graph has run in the middle of one.
     """
     overflow = (pending.pop if is_whole else pending.get)(threading.get_ident(), None)
-    if overflow is None or current.retrying is not None:
+    if overflow is None or current.retrying is not None or (not is_whole and overflow.answered == overflow.nbytes):
         return None
+    overflow.answered = overflow.nbytes
     for targets in choices:
         found = [budget.note_overflow() for target in targets for budget in budgets.all_of(target.owner)]
         faults = [_fault(overflow, current, next(iter(each.models()), None), training) for each in targets]

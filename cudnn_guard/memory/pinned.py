@@ -24,6 +24,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 
 _PORTABLE = 1
+_GROWTH = 1.25  # where a spare buffer is a little too small, the next tensor may be larger still
 
 
 @dataclass(eq=False)
@@ -63,11 +64,13 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
             drop_spare()
             fallback.drop_spare()
             room = fallback.room(limit)
-        if room < size or (tensor := _pin(size, device)) is None:
+        is_growing = any(size < _GROWTH * each.size < _GROWTH * size for each in spare)
+        length = int(_GROWTH * size) if is_growing and room > _GROWTH * size else size
+        if room < size or (tensor := _pin(length, device)) is None:
             return None
-        insort(_buffers, _Buffer(tensor, size, device, weakref.ref(borrower)), key=_SIZE)
-        fallback.count_buffers(size)
-        return tensor
+        insort(_buffers, _Buffer(tensor, length, device, weakref.ref(borrower)), key=_SIZE)
+        fallback.count_buffers(length)
+        return tensor[:size]
 
 
 def drop_spare(used_before: float = math.inf) -> None:

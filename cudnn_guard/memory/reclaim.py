@@ -29,6 +29,7 @@ _RECURRING = 10.0  # seconds; a guard that is entered again so soon finds its sp
 _SECOND_WAIT = 4  # looks; and so it grows
 _BUSY_CALLS = 2
 _SMALL = 2 * device_memory.MIB  # a segment for small tensors
+_SHARE_FOR_FLUSHING = 0.05  # of the time
 _STALE = 60.0  # seconds, for spare host memory
 # Shares of a GPU.
 _MARGIN = 0.06
@@ -67,8 +68,12 @@ class _Gpu:
     has_a_remedy: bool = False  # later calls will need less than the peak shows
     is_outdated: bool = False  # what was known of the models' calls
     collected: float = 0.0  # the work that collected outputs have been asked to make way for
+    next_flush: float = 0.0  # the time from which one more is affordable
     retries: int = 0
     retried_looks: int = 0  # in a row
+
+    def wait_longer(self) -> None:
+        self.wait = min(_SECOND_WAIT * self.wait, _LONGEST_WAIT)
 
 
 @dataclass
@@ -213,38 +218,54 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
     gpu.retried_looks, gpu.retries = gpu.retried_looks + 1 if retries != gpu.retries else 0, retries
     is_due = gpu.looks >= gpu.wait
     may_gain = not gpu.outcome.is_exhausted and (gpu.outcome.moved_out > 0 or gpu.wait <= _SECOND_WAIT)
+    has_more_room = (gpu.is_dirty or gpu.resting) and room > gpu.room + _ROOMY * limit
     if may_move and gpu.is_unarranged and (may_gain or is_due):
-        gpu.work, gpu.wait = max(gpu.work, work, _LEAST_WORK * limit), min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT)
-        gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
-        if gpu.outcome.is_exhausted and allocated < gpu.arranged + _ROOMY * limit and gpu.wait < _LONGEST_WAIT:
-            _flush()
-            gpu.is_unarranged = False
-        else:
-            _arrange(gpu, has_overflowed=True)
+        _make_way(gpu, work)
     elif may_move and (gpu.collected or gpu.is_outdated):
         _arrange(gpu, has_overflowed=gpu.is_outdated)
     elif may_move and gpu.retried_looks > 1 and gpu.outcome.has_spare_state and not gpu.is_dirty:
         gpu.work = max(gpu.work, room) + _ROOMY * limit
         _arrange(gpu, has_overflowed=False)
-    elif (is_due and (gpu.is_dirty or _has_strays(gpu))) or (
-        (gpu.is_dirty or gpu.resting) and room > gpu.room + _ROOMY * limit
-    ):
+    elif is_due and (gpu.is_dirty or _has_strays(gpu)):
         _flush()
-        gpu.wait = min(_SECOND_WAIT * gpu.wait, _LONGEST_WAIT) if is_due else gpu.wait
+        gpu.wait_longer()
+    elif has_more_room or (gpu.is_dirty and time.monotonic() > gpu.next_flush):
+        looks = gpu.looks
+        _flush()
+        gpu.looks = looks
     elif may_move and gpu.resting and not gpu.is_dirty:
-        if gpu.looks >= gpu.window:
-            _flush()
-            fallback.set_peak(gpu.device, 0)
-            gpu.work, gpu.window, gpu.wait = min(gpu.work, work), min(2 * gpu.window, _LONGEST_WAIT), 1
-        is_busy = gpu.resting - gpu.outcome.bytes_of(Use.COLLECTED) > _MARGIN * gpu.resting
-        is_roomy = room - gpu.work > min(gpu.resting, _ROOMY * limit if is_busy else gpu.resting)
-        gpu.roomy_looks = gpu.roomy_looks + 1 if is_roomy else 0
-        if gpu.roomy_looks >= gpu.patience:
-            _arrange(gpu, has_overflowed=False)
-            gpu.patience *= 1 if gpu.outcome.moved_back else 4
+        _bring_back_if_roomy(gpu, room, work, limit)
+
+
+def _make_way(gpu: _Gpu, work: float) -> None:
+    """After an overflow. Where all that may go has gone, and little has been added, a search would find nothing."""
+    limit, allocated, _ = _usage(gpu.device)
+    gpu.work = max(gpu.work, work, _LEAST_WORK * limit)
+    gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
+    gpu.wait_longer()
+    if gpu.outcome.is_exhausted and allocated < gpu.arranged + _ROOMY * limit and gpu.wait < _LONGEST_WAIT:
+        _flush()
+        gpu.is_unarranged = False
+    else:
+        _arrange(gpu, has_overflowed=True)
+
+
+def _bring_back_if_roomy(gpu: _Gpu, room: float, work: float, limit: int) -> None:
+    """`work` is what the calls since the last flush have needed."""
+    if gpu.looks >= gpu.window:
+        _flush()
+        fallback.set_peak(gpu.device, 0)
+        gpu.work, gpu.window, gpu.wait = min(gpu.work, work), min(2 * gpu.window, _LONGEST_WAIT), 1
+    is_busy = gpu.resting - gpu.outcome.bytes_of(Use.COLLECTED) > _MARGIN * gpu.resting
+    is_roomy = room - gpu.work > min(gpu.resting, _ROOMY * limit if is_busy else gpu.resting)
+    gpu.roomy_looks = gpu.roomy_looks + 1 if is_roomy else 0
+    if gpu.roomy_looks >= gpu.patience:
+        _arrange(gpu, has_overflowed=False)
+        gpu.patience *= 1 if gpu.outcome.moved_back else 4
 
 
 def _arrange(gpu: _Gpu, has_overflowed: bool) -> None:
+    reserve.release()
     _flush()
     limit, allocated, _ = _usage(gpu.device)
     beyond = allocated - limit  # with no work at all
@@ -311,6 +332,7 @@ def _drop_spare() -> None:
 
 
 def _flush(plugs: bool = True) -> None:
+    start = time.monotonic()
     saved.end_abandoned_copies()
     while _state.plugs:
         torch.cuda.caching_allocator_delete(_state.plugs.pop()[0])
@@ -322,6 +344,7 @@ def _flush(plugs: bool = True) -> None:
         gpu.segments = fallback.on_host(gpu.device)
         gpu.resting = gpu.segments - _plugged(gpu.device)
         gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - allocated + gpu.resting
+        gpu.next_flush = start + (time.monotonic() - start) / _SHARE_FOR_FLUSHING
 
 
 def _plug_holes() -> None:

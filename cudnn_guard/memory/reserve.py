@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
@@ -22,6 +22,8 @@ _SHARE_FOR_A_CHUNK = 0.1  # of the GPU
 _MOST_FOR_A_CHUNK = 512 * device_memory.MIB
 _REFUSAL_HOLDS, _LARGE_REFUSAL_HOLDS = 0.5, 30.0  # seconds
 _LARGE = 3  # chunks
+_TRIES = 4
+_SMALL = device_memory.MIB  # torch has a pool of its own for these
 
 _reserves: dict[torch.device, Reserve] = {}
 _refusals: dict[torch.device, tuple[float, float]] = {}  # the size of the latest, and its time
@@ -34,7 +36,7 @@ class Reserve:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._size = device, chunk_bytes(device) // _PARTS
-        self._parts: list[Tensor] = []
+        self._parts: list[UntypedStorage] = []  # tensors in a list would pass for collected outputs
         self._most, self._next_try, self._lock = 0, 0.0, threading.Lock()
 
     def fill(self, make_room: Callable[[int], object] | None = None) -> None:
@@ -51,7 +53,7 @@ class Reserve:
         with self._lock:
             wanted = self._most if count is None else count
             while len(self._parts) < wanted and (part := on_the_gpu([self._size], self._device)):
-                self._parts += part
+                self._parts.append(part[0].untyped_storage())
             self._most = len(self._parts)
             return self._most == wanted
 
@@ -99,6 +101,11 @@ def is_on_host(tensor: Tensor) -> bool:
     return tensors.is_plain(tensor) and fallback.holds(tensor.untyped_storage())
 
 
+def is_large_on_host(tensor: Tensor) -> bool:
+    """Chunks are no help for a small one."""
+    return tensor.nbytes > _SMALL and is_on_host(tensor)
+
+
 def was_refused(size: int, device: torch.device) -> bool:
     """Whether the GPU has had no room for so much, or less, a moment ago."""
     refused, when = _refusals.get(device, (math.inf, 0.0))
@@ -128,7 +135,12 @@ def _try(allocate: Callable[[], list[Tensor]], size: int, device: torch.device) 
         torch_private.unobserved(),
         fallback.using(fallback.Mode.GPU_ONLY),
     ):
-        if not any(map(is_on_host, found := allocate())):  # torch's cache may have had a host block
-            return found
+        held: list[object] = []  # blocks in host memory that torch's cache has handed out
+        while len(held) < _TRIES:
+            if not any(map(is_on_host, found := allocate())):
+                return found
+            held.append(found)
+        if size <= _SMALL:
+            return []
     _refusals[device] = size, time.monotonic()
     return []

@@ -71,7 +71,7 @@ class Convolution:
         return self._both > reserve.chunk_bytes(self.device)
 
     def reads_host_memory(self) -> bool:
-        return any(map(is_on_host, self._call.tensors()))
+        return any(map(reserve.is_large_on_host, self._call.tensors()))
 
     def in_chunks(self, run: Run | None = None) -> Any:
         """Two at least, so that the engine which torch remembers for the whole call stays the fast one."""
@@ -100,7 +100,8 @@ def factor_to_cut(op: AtenOp, args: tuple[Any, ...]) -> int | None:
     if (left := _PRODUCTS.get(op)) is None or args[left].dim() != 2 or (left and args[0].dim() > 1):
         return None
     place = max(read_many_times(op, args), key=lambda place: args[place].nbytes, default=None)
-    return place if place is not None and args[place].shape[place - left] > 1 else None
+    can_cut = place is not None and args[place].shape[place - left] > 1 and reserve.is_large_on_host(args[place])
+    return place if can_cut else None
 
 
 def product_in_chunks(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], place: int, run: Run) -> Tensor:

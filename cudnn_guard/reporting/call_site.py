@@ -15,7 +15,7 @@ from types import FrameType
 from typing import NamedTuple
 
 _MACHINERY = {"cudnn_guard", "loguru", "tenacity", "torch", "wrapt"}
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib"), "<frozen ")
+_NOBODYS = (sysconfig.get_path("stdlib"), "<frozen ", "<eval_with_key>")  # the last is code that torch.fx writes
 _INSTALLED = ("site-packages", "dist-packages")
 
 
@@ -48,7 +48,7 @@ def _has_packages(folder: str) -> bool:
 
 def is_users(module: str, path: str) -> bool:
     """Whether a file is the program's own, and not a library's."""
-    is_foreign = path.startswith(_STANDARD_LIBRARY) or _is_installed(path)
+    is_foreign = path.startswith(_NOBODYS) or _is_installed(path)
     return not is_foreign and module.partition(".")[0] not in _MACHINERY
 
 
@@ -106,7 +106,6 @@ def _innermost(frames: Iterable[tuple[FrameType, int]]) -> CallSite | None:
     callers = (
         site
         for site in sites
-        if site.module.partition(".")[0] not in _MACHINERY
-        and (site.is_installed or not site.path.startswith(_STANDARD_LIBRARY))
+        if site.module.partition(".")[0] not in _MACHINERY and (site.is_installed or not site.path.startswith(_NOBODYS))
     )
     return min(callers, key=lambda site: site.is_installed, default=None)

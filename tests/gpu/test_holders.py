@@ -24,17 +24,17 @@ def train(rows, parts=1):
 
 
 def the_advised_batch_fits(host_memory):
-    with capped(400 * MIB):
+    with capped(1600 * MIB):
         try:
             with safe_cudnn(host_memory=host_memory, remedies=("host_memory",)) as guard:
-                train(32768)
+                train(131072)
         except torch.cuda.OutOfMemoryError:
             assert host_memory == 0
         first = guard.incidents[0]
         memory = first.to_dict()["facts"]["memory"]
         assert memory["holders"][0]["name"] == "saved activations in model.*"
-        assert memory["capacity"] == pytest.approx(400 * MIB, rel=0.2)
-        train(*map(int, re.search(r"`batch_size=(\d+)` in place of 32768, with `\(loss / (\d+)", first.fix).groups()))
+        assert memory["capacity"] == pytest.approx(1600 * MIB, rel=0.2)
+        train(*map(int, re.search(r"`batch_size=(\d+)` in place of 131072, with `\(loss / (\d+)", first.fix).groups()))
 
 
 @pytest.mark.parametrize("host_memory", [None, 0])

@@ -123,7 +123,8 @@ def compiled_model(form):
         step = guard(lambda: model(x)[0].sum().backward())
         for _ in range(3):
             step()
-        return [weight.grad.cpu() for weight in model.parameters()][-4:]
+        grads = torch.cat([weight.grad.flatten().cpu() for weight in model.parameters()])
+        return grads / grads.norm()  # products in chunks round otherwise, and batch norm makes these sums cancel
 
     same_under_a_cap(run, 1200, form)
 

@@ -18,7 +18,7 @@ pytestmark = pytest.mark.gpu
 
 def train(rank, form, device):
     torch.manual_seed(0)
-    model = nn.Sequential(*(layer for _ in range(6) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()))).to(device)
+    model = nn.Sequential(*(layer for _ in range(8) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()))).to(device)
     ddp, guarding = DistributedDataParallel(model, bucket_cap_mb=0.002), Guarding(form, remedies=SLICES)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
 
@@ -38,7 +38,7 @@ def train(rank, form, device):
 def one_rank_fails(rank, form, folder):
     if rank:
         os.environ.update(errata(folder, "ConvBwdFilter"))
-        cap_memory(256 * 2**20)
+        cap_memory(300 * 2**20)  # of which cuBLAS takes up to 64 MiB
     weights, incidents = train(rank, form, "cuda")
     cap_memory()
     torch.backends.cudnn.enabled = False

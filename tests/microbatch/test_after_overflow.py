@@ -48,9 +48,13 @@ def serve(model, batch, share, calls=6):
 
 
 @pytest.mark.parametrize(("share", "rows"), [(0.7, 128), (0.3, 64)])
-def test_inference_settles_on_micro_batches(share, rows):
+@pytest.mark.parametrize("earlier_graph", ["alive", "ended"])
+def test_inference_settles_on_micro_batches(share, rows, earlier_graph):
     model = Wide()
-    assert serve(model, torch.randn(256, 4), share) == ({"host_memory", "split_batch"}, False)
+    with safe_cudnn():
+        output = model(torch.ones(1, 4))  # for which no backward pass comes
+        output = output if earlier_graph == "alive" else None
+        assert serve(model, torch.randn(256, 4), share) == ({"host_memory", "split_batch"}, False)
     assert model.rows[-1] == rows
 
 
