@@ -87,13 +87,14 @@ class Verifier:
     def conclude(self, whole: Any, count: int, prepare: Callable[[Sequence[int]], Callable[[], Any]]) -> None:
         """Compare with a second run in which every row has other neighbours: once, and then where there is doubt.
 
-        At a size that has not been probed, one such micro-batch does.
+        At a size that has not been probed, one such micro-batch does, of as few rows as the verdict holds for.
         """
         verdict = self._verdict
         in_doubt = not verdict.caveats and verdict.check is Check.ALWAYS
         if count == verdict.batch and in_doubt:
             raise Unsplittable("it may decide by the whole batch, and single rows cannot be compared with others")
         in_full, others = in_doubt or not verdict.calls, min(count + 1, verdict.most(1))
+        others = others if in_full else max(others, verdict.most(verdict.borrowed_for))
         if count < verdict.batch and not verdict.caveats and (in_full or verdict.is_untried):
             self._compare(whole, others, others if in_full else 1, prepare)
         verdict.calls, verdict.is_untried = verdict.calls + 1, False

@@ -287,6 +287,5 @@ def test_each_silent_bug_can_be_matched_and_tried():
 
 def test_the_fix_names_a_setting_that_is_known_to_give_garbage(monkeypatch):
     monkeypatch.setenv("CUDNN_LIB_CONFIG", "GRAPH_JIT_ONLY")
-    monkeypatch.setattr("cudnn_guard.engine.report._latest_environment", {})
     [incident] = train("block", lambda model: inject("wrong_values", layer=model[0]), steps=1).incidents
     assert incident.cause == "cudnn_bug" and "Unset CUDNN_LIB_CONFIG" in incident.fix
