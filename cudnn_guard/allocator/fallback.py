@@ -212,18 +212,20 @@ def move(storages: Sequence[UntypedStorage], to_gpu: bool, stream: torch.cuda.St
         for gpu, storage in product(simulated, storages):
             gpu.move(storage, to_gpu)
         return
-    users = torch.cuda.current_stream(device)
+    users, stream = torch.cuda.current_stream(device), stream or torch.cuda.ExternalStream(STREAM_OF_MOVED, device)
     torch.cuda.synchronize(device)
     with (
-        torch.cuda.stream(stream or torch.cuda.ExternalStream(STREAM_OF_MOVED, device)),
+        torch.cuda.stream(stream),
         using(Mode.GPU_ONLY if to_gpu else Mode.HOST_ONLY),
         torch_private.unobserved(),
+        contextlib.suppress(torch.cuda.OutOfMemoryError),
     ):
-        with contextlib.suppress(torch.cuda.OutOfMemoryError):
-            for storage in storages:
-                storage.resize_(storage.nbytes())
-                torch.empty(0, dtype=torch.uint8, device=device).set_(storage).record_stream(users)
-        torch.cuda.synchronize(device)
+        for storage in storages:
+            storage.resize_(storage.nbytes())
+            # The old memory is free now. If the next request empties the cache, an expandable segment is unmapped
+            # without waiting for this stream, and the copy would kill the context.
+            torch.cuda.synchronize(device)
+            torch.empty(0, dtype=torch.uint8, device=device).set_(storage).record_stream(users)
 
 
 def may_serve(size: int) -> bool:

@@ -6,6 +6,7 @@ import gc
 import os
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from cudnn_guard import cudnn_guard, install, safe_cudnn, torch_private
 from cudnn_guard.allocator import fallback, trial
 from tests.benchmark.memory import capped
+from tests.gpu.faults import occupy
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -211,6 +213,18 @@ def weights_make_way_for_the_work():
     assert not landed[-1] and any(weights) and not all(weights), (landed, weights)
 
 
+def a_refusal_does_not_unmap_what_is_being_moved():
+    with capped(100 * MIB), safe_cudnn():
+        full, tensors = block(90), [block(60).mul_(number) for number in range(3)]
+        del full
+        torch.cuda.empty_cache()
+        resize, stream = torch.UntypedStorage.resize_, torch.cuda.Stream()
+        with mock.patch.object(torch.UntypedStorage, "resize_", lambda *a: (occupy("default", 0.2), resize(*a))):
+            fallback.move([each.untyped_storage() for each in tensors], True, stream)  # the second does not fit
+        assert [is_on_host(each) for each in tensors] == [False, True, True]
+        assert [float(each.mean()) for each in tensors] == [0, 1, 2]
+
+
 def doctors_trial():
     assert trial.run(torch.device("cuda", 0))["status"] == "passed"
 
@@ -231,6 +245,7 @@ CASES = [
     host_memory_goes_back,
     a_lasting_tensor_does_not_lead_others_to_the_host,
     weights_make_way_for_the_work,
+    a_refusal_does_not_unmap_what_is_being_moved,
     doctors_trial,
 ]
 
