@@ -77,8 +77,8 @@ class Demand:
     def with_peak(self, peak: int) -> Demand:
         """Corrected by the allocator's peak, once the step has ended."""
         known = self.scaled({"unseen": 0})
-        if self.is_in_update:
-            known.parts["update"] = max(0, known.parts["update"] + peak - self._in_update())
+        if self.is_in_update:  # a lower peak says nothing, since the guard has made the rest of that update in chunks
+            known.parts["update"] += max(0, peak - self._in_update())
         elif peak > 1.03 * self._in_update():
             known.parts["backward"] = 0
             known.parts["backward"] = max(0, peak + self.missing_state - known._in_pass(False))
