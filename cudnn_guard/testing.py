@@ -66,6 +66,8 @@ _ROWS = "cudnn_guard.testing"
 
 @dataclass
 class Injection:
+    """The record and the switch of one injected fault."""
+
     fired: int = 0
     """How often the fault has struck, also where host memory has then served."""
     active: bool = True

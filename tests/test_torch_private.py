@@ -19,6 +19,7 @@ from cudnn_guard import torch_private as private
 from cudnn_guard.intercept import installation
 from cudnn_guard.ops import registry
 from cudnn_guard.testing import inject
+from cudnn_guard.torch_private import interception, lookup, module_calls, patches
 from tests.training import needs_held_saves
 
 
@@ -27,25 +28,23 @@ def leaf():
 
 
 def test_nothing_is_lost():
-    assert private.LOST == {}
+    assert lookup.LOST == {}
 
 
 def test_a_missing_api_loses_one_feature_and_is_said(monkeypatch, logs):
-    monkeypatch.setattr(private, "LOST", {})
-    assert private._find("no.such.thing", "flying", "stand-in") == "stand-in"
+    monkeypatch.setattr(lookup, "LOST", {})
+    assert lookup.find("no.such.thing", "flying", "stand-in") == "stand-in"
     installation.say_what_is_lost()
     assert "does without flying" in logs[0] and "torch.no.such.thing" in logs[0]
 
 
 def test_no_other_module_uses_a_private_api():
-    package = Path(private.__file__).parent
+    package = Path(private.__file__).parents[1]
     pattern = re.compile(
         r"\btorch\.(?:\w+\.)*_(?!_)|(?:from|import) torch\S*\._|\._(?:version|base|modules|parameters)\b"
     )
-    users = {
-        path.name for path in package.rglob("*.py") if pattern.search(path.read_text().replace("guard._version", ""))
-    }
-    assert users == {"torch_private.py"}
+    files = (path for path in package.rglob("*.py") if pattern.search(path.read_text().replace("guard._version", "")))
+    assert {path.parent.name for path in files} == {"torch_private"}
 
 
 def test_tensors():
@@ -89,14 +88,14 @@ def test_module_calls_can_be_intercepted():
         def on_module(module, call, args, kwargs):
             return call(*args, **kwargs) + 1
 
-    private.intercept_module_calls(ThreadState)
+    module_calls.intercept_module_calls(ThreadState)
     try:
         assert nn.Identity()(1) == 2
         ThreadState.on_module = None
         assert nn.Identity()(1) == 1
     finally:
-        private.intercept_module_calls(None)
-    assert nn.Module.__call__.__code__ is not private.MODULE_CALL_CODE
+        module_calls.intercept_module_calls(None)
+    assert nn.Module.__call__.__code__ is not module_calls.MODULE_CALL_CODE
 
 
 def test_hooks_are_counted_and_removed():
@@ -178,7 +177,7 @@ def test_dynamo_keeps_out_of_hidden_code():
 
 def test_optimizer_hooks_and_the_engine_are_reached(monkeypatch):
     seen, engine = [], getattr(torch.autograd, private.RUN_BACKWARD)
-    add, remove = private.step_hook_switch(lambda *_: seen.append("before"), lambda *_: seen.append("after"))
+    add, remove = patches.step_hook_switch(lambda *_: seen.append("before"), lambda *_: seen.append("after"))
 
     def watching(*args, **options):
         seen.append((len(args) >= 5, options["accumulate_grad"]))
@@ -264,12 +263,26 @@ def test_decomposing_and_plain_attention():
 
 
 def test_a_kernel_is_reached_only_while_interception_is_on_and_in_backward_too():
-    private.add_kernel(private.aten("digamma"), lambda call, args, kwargs: call(*args) * 0)
+    interception.add_kernel(private.aten("digamma"), lambda call, args, kwargs: call(*args) * 0)
     x = leaf()
-    with private.intercepting_ops(True):
-        assert private.ops_are_intercepted() and not x.digamma().any()
+    with interception.intercepting_ops(True):
+        assert interception.ops_are_intercepted() and not x.digamma().any()
         assert not torch.autograd.grad(x.lgamma().sum(), x)[0].any()
     assert x.digamma().all()
+
+
+def test_of_two_kernels_the_last_is_nearer_to_torchs():
+    op = private.aten("sinc")
+    interception.add_kernel(op, lambda call, args, kwargs: call(*args) + 1, is_last=True)
+    interception.add_kernel(op, lambda call, args, kwargs: call(*args) * 3)
+    with interception.intercepting_ops(True):
+        assert torch.zeros(1).sinc() == (1 + 1) * 3
+
+
+def test_the_operations_that_are_named_exist():
+    names = (private.CUDNN_ATTENTION, private.CPU_ATTENTION, *private.OTHER_ATTENTION, private.CUDNN_RNN)
+    names += (private.FLATTEN_RNN_WEIGHTS, private.CONVOLUTION, *private.ASSERTIONS, private.PACK_SEQUENCE)
+    assert [name for name in names if private.aten(name) is None] == []
 
 
 def test_the_flag_can_be_set_when_it_is_frozen(monkeypatch):
@@ -305,13 +318,13 @@ def test_the_flags_that_choose_a_kernel_are_read():
 
 
 def test_indexing_has_a_key_of_its_own():
-    assert private.claim_index_key()
-    private.intercept_indices(True)
+    assert interception.claim_index_key()
+    interception.intercept_indices(True)
     try:
-        assert private.indices_are_intercepted() and not private.ops_are_intercepted()
+        assert interception.indices_are_intercepted() and not interception.ops_are_intercepted()
         assert torch.ones(2).sum() == 2
     finally:
-        private.intercept_indices(False)
+        interception.intercept_indices(False)
 
 
 def test_only_dispatched_overloads_are_listed():
@@ -391,7 +404,7 @@ def test_a_compiled_call_is_told_from_a_disabled_one(compiled):
     wrapper(leaf())
     sys.setprofile(lambda frame, event, _: found.append(event == "call" and private.calls_compiled_code(frame)))
     try:
-        with private.eager_stance():
+        with patches.eager_stance():
             wrapper(leaf())
     finally:
         sys.setprofile(None)

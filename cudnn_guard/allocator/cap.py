@@ -6,6 +6,7 @@ import torch
 
 from cudnn_guard import torch_private
 from cudnn_guard.allocator.native import DEVICES, State
+from cudnn_guard.torch_private import patches
 
 
 class Caps:
@@ -18,7 +19,7 @@ class Caps:
     def __init__(self, state: State) -> None:
         self._state, self._are_ours = state, False
         self._fractions = {device: share for device, share in torch_private.memory_fractions().items() if share < 1}
-        self._set_in_torch = torch_private.intercept_memory_fraction(self._set, self.fraction)
+        self._set_in_torch = patches.intercept_memory_fraction(self._set, self.fraction)
 
     def fraction(self, device: int) -> float:
         return self._fractions.get(device, 1.0)

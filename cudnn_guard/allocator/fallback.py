@@ -7,6 +7,7 @@ import enum
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import product
 from typing import Protocol
 
@@ -58,7 +59,19 @@ class Listener(Protocol):
 
 
 class _ThreadState(threading.local):
+    """One thread's mode, as the C file has it too."""
+
     mode = Mode.USUAL
+
+
+@dataclass
+class _Limits:
+    """How much host memory may be used, as the C file is to hear it."""
+
+    of_process: Limit = 0
+    by_thread: dict[int, Limit] = field(default_factory=dict)
+    buffers: int = 0  # the bytes that Python has pinned under them
+    were_ever_on: bool = False
 
 
 simulated: list[SimulatedGpu] = []
@@ -66,25 +79,21 @@ listener: Listener | None = None
 library: Library | None = None
 _caps: Caps | None = None
 _why_missing: str | None = None
-_is_wanted = False
+_limits = _Limits()
 _lock = threading.RLock()
 _thread = _ThreadState()
-_limit: Limit = 0
-_thread_limits: dict[int, Limit] = {}
-_buffers = 0
 _device_count = DEVICES
 _simulated_overflows: list[tuple[int, int]] = []
 
 
 def set_limits(limit: Limit, by_thread: dict[int, Limit]) -> None:
     """The limit of the process, and those of the threads that differ. With no limit but 0, torch behaves as ever."""
-    global _limit, _thread_limits, _is_wanted
     with _lock:
-        before, _limit, _thread_limits = _thread_limits, limit, by_thread
+        before, _limits.of_process, _limits.by_thread = _limits.by_thread, limit, by_thread
         if library is not None:
             _publish(library, before)
-        must_attach = not _is_wanted and _is_on()
-        _is_wanted |= must_attach
+        must_attach = not _limits.were_ever_on and _is_on()
+        _limits.were_ever_on |= must_attach
     if must_attach:  # not under our lock, since torch holds its own while it starts CUDA
         torch_private.when_cuda_starts(_attach)
 
@@ -127,7 +136,7 @@ def on_host(device: torch.device | None = None) -> int:
 
 def pinned() -> int:
     """All the host memory that the guard holds, in use or spare."""
-    found = _buffers if library is None else _buffers + library.state.pinned
+    found = _limits.buffers if library is None else _limits.buffers + library.state.pinned
     return found + sum(gpu.on_host() for gpu in simulated) if simulated else found
 
 
@@ -149,11 +158,10 @@ def room(limit: Limit) -> int:
 
 def count_buffers(size: int) -> None:
     """Pinned buffers count against the same limit."""
-    global _buffers
     with _lock:
-        _buffers += size
+        _limits.buffers += size
         if library is not None:
-            library.state.buffers = _buffers
+            library.state.buffers = _limits.buffers
 
 
 def drop_spare() -> None:
@@ -230,8 +238,8 @@ def move(storages: Sequence[UntypedStorage], to_gpu: bool, stream: torch.cuda.St
 
 def may_serve(size: int) -> bool:
     """Whether a simulated GPU gets so much host memory for this thread."""
-    is_autograds = torch_private.in_backward() and AUTOGRAD_THREADS in _thread_limits
-    limit = _thread_limits.get(AUTOGRAD_THREADS if is_autograds else threading.get_ident(), _limit)
+    is_autograds = torch_private.in_backward() and AUTOGRAD_THREADS in _limits.by_thread
+    limit = _limits.by_thread.get(AUTOGRAD_THREADS if is_autograds else threading.get_ident(), _limits.of_process)
     return _thread.mode is not Mode.GPU_ONLY and limit != 0 and size <= room(limit)
 
 
@@ -242,7 +250,7 @@ def note_simulated_overflow(size: int) -> None:
 
 
 def _is_on() -> bool:
-    return _limit != 0 or any(limit != 0 for limit in _thread_limits.values())
+    return _limits.of_process != 0 or any(limit != 0 for limit in _limits.by_thread.values())
 
 
 def _set_mode(mode: Mode) -> None:
@@ -257,12 +265,12 @@ def _for_c(limit: Limit) -> int:
 
 def _publish(to: Library, before: dict[int, Limit]) -> None:
     is_broken = to.state.pages_missed and why_missing()
-    if before or _thread_limits:
-        for thread in before.keys() - _thread_limits.keys():
+    if before or _limits.by_thread:
+        for thread in before.keys() - _limits.by_thread.keys():
             to.c.set_thread_limit(thread, NO_OWN_LIMIT)
-        for thread, limit in _thread_limits.items():
+        for thread, limit in _limits.by_thread.items():
             to.c.set_thread_limit(thread, _for_c(limit))
-    to.state.limit = _for_c(_limit)
+    to.state.limit = _for_c(_limits.of_process)
     if _caps is not None:
         _caps.take_over(_is_on() and not is_broken)
 
@@ -280,7 +288,7 @@ def _attach() -> None:
         if listener is not None:
             attached.listen(listener.notice, listener.notice_elsewhere)
         with _lock:
-            attached.state.buffers, library, _caps = _buffers, attached, Caps(attached.state)
+            attached.state.buffers, library, _caps = _limits.buffers, attached, Caps(attached.state)
             _publish(attached, {})
     except Exception as problem:
         _why_missing = str(problem) if isinstance(problem, Unavailable) else f"it failed to start ({problem!r})"

@@ -15,6 +15,7 @@ from torch.nn import Module
 from cudnn_guard import torch_private
 from cudnn_guard.engine.scope import run_in_model
 from cudnn_guard.state.model_call import ModelCall
+from cudnn_guard.torch_private import interception
 
 _HOMES = frozenset(f"torch.nn.modules.{kind}" for kind in ("conv", "batchnorm", "instancenorm", "rnn"))
 
@@ -25,11 +26,11 @@ def is_scripted(call: ModelCall) -> bool:
 
 
 def run_intercepted(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return run_in_model(partial(torch_private.run_intercepting_graphs, run), (args, kwargs), _on_module, False)
+    return run_in_model(partial(interception.run_intercepting_graphs, run), (args, kwargs), _on_module, False)
 
 
 def _on_module(module: Module, run: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if getattr(module.forward, "__module__", None) not in _HOMES or torch_private.is_compiled(module):
         return run(*args, **kwargs)
-    with torch_private.intercepting_ops(True):
+    with interception.intercepting_ops(True):
         return torch_private.call_eagerly(module, *args, **kwargs)

@@ -18,6 +18,7 @@ from cudnn_guard.ops.call import Call
 from cudnn_guard.state import tensors
 from cudnn_guard.state.module_index import unwrapped
 from cudnn_guard.state.weak import WeakIdDict
+from cudnn_guard.torch_private import module_calls
 
 _INTEGERS = (torch.int64, torch.int32, torch.uint8)
 _MASKS = (torch.bool, torch.uint8)
@@ -162,7 +163,7 @@ RANGES: dict[str, Callable[[Call], Iterator[Range]]] = {
 def _place() -> str:
     """The innermost module that is running, and the innermost line that is neither torch's nor ours."""
     frames = list(traceback.walk_stack(sys._getframe()))
-    modules = [frame.f_locals["self"] for frame, _ in frames if frame.f_code is torch_private.MODULE_CALL_CODE]
+    modules = [frame.f_locals["self"] for frame, _ in frames if frame.f_code is module_calls.MODULE_CALL_CODE]
     place = ""
     if modules:
         model, layer = unwrapped(modules[-1]), modules[0]

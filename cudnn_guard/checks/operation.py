@@ -15,7 +15,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.checks import comparison, finite, known_bugs, planning, schedule
 from cudnn_guard.checks.references import REFERENCES
 from cudnn_guard.checks.references.reference import Reference
-from cudnn_guard.checks.schedule import History, Visit
+from cudnn_guard.checks.schedule import CheckedPass, History
 from cudnn_guard.diagnosis.tables.bugs import Bug
 from cudnn_guard.diagnosis.tables.statuses import WRONG_VALUES
 from cudnn_guard.engine.best_effort import best_effort
@@ -35,7 +35,7 @@ class OpCheck:
     op: Op
     call: Call
     history: History
-    visit: Visit | None
+    this_pass: CheckedPass | None
     layer: int  # a hash of the layer and of the call's form
     signature: int
     entry: int  # what the history knows the call by
@@ -74,17 +74,17 @@ class OpCheck:
         if not passed and self.signature in history.wrong:  # a check that has shown nothing does not clear it
             return history.wrong[self.signature]
         if passed and self.signature not in history.passed:
-            put_bounded(history.passed, self.signature, self.visit or True, schedule.MAX_ENTRIES)
+            put_bounded(history.passed, self.signature, self.this_pass or True, schedule.MAX_ENTRIES)
         for table, key in ((history.layers, self.layer), (history.signatures, self.entry)):
             schedule.count_try(table, key, passed or not reference.can_compare())
-        if self.visit is not None and history.signatures.get(self.entry):
-            self.visit.shape.unfinished = True
+        if self.this_pass is not None and history.signatures.get(self.entry):
+            self.this_pass.shape.unfinished = True
         return None
 
     def _verdict(self, reference: Reference, result: Any) -> comparison.Outcome:
         if self.charge and (given := self.call[self.op.input]).is_cuda:  # the program's own work is not the cost
             torch.cuda.current_stream(given.device).synchronize()
-        is_known = self.history.passed.get(self.signature, self.visit) is not self.visit
+        is_known = self.history.passed.get(self.signature, self.this_pass) is not self.this_pass
         has_passed = is_known and self.compares and self.bug is None  # a known bug may read memory that changes
         start = time.monotonic()
         try:
@@ -94,21 +94,23 @@ class OpCheck:
                 self.charge(time.monotonic() - start)
 
 
-def may_be_due(op: Op, scope: Scope, visit: Visit | None) -> bool:
-    return op.uses_cudnn and not scope.dry_run and (visit is not schedule.IDLE or finite.wants_op(op, scope))
+def may_be_due(op: Op, scope: Scope, this_pass: CheckedPass | None) -> bool:
+    return op.uses_cudnn and not scope.dry_run and (this_pass is not schedule.IDLE or finite.wants_op(op, scope))
 
 
-def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit: Visit | None) -> OpCheck | None:
+def due(
+    op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, this_pass: CheckedPass | None
+) -> OpCheck | None:
     """`owner` is the model, or the guard's site. `layer` tells the layer from the owner's others."""
-    is_idle, visit = visit is schedule.IDLE, None if visit is schedule.IDLE else visit
-    if visit is not None:
-        visit.shape.phases.add(op.phase)
-        visit.shape.risky |= op.skips_cudnn(call)
+    is_idle, this_pass = this_pass is schedule.IDLE, None if this_pass is schedule.IDLE else this_pass
+    if this_pass is not None:
+        this_pass.shape.phases.add(op.phase)
+        this_pass.shape.risky |= op.skips_cudnn(call)
     if not _can_check(op, call) or health.is_capturing() or get_worker_info() is not None:
         return None
     history, signature = schedule.history_of(owner), schedule.signature(call)
     entry = hash((signature, op.kind, layer if history.era else None))
-    check = OpCheck(op, call, history, visit, hash((layer, schedule.form(op, call))), signature, entry)
+    check = OpCheck(op, call, history, this_pass, hash((layer, schedule.form(op, call))), signature, entry)
     # A recomputation repeats a call that has been seen, and must save what that saved.
     if op.phase == "backward" or not torch_private.in_backward():
         check.looks_for_non_finite = finite.wants_op(op, scope)
@@ -122,12 +124,14 @@ def due(op: Op, call: Call, scope: Scope, owner: object, layer: Hashable, visit:
 
 
 def _look_for_known_bugs(check: OpCheck) -> None:
-    if check.visit is not None and check.visit.shape.is_weightless and check.call["philox_seed"] is not None:
-        check.visit.shape.risky = True  # no projection stands between attention and the layout of the loss's gradient
+    if check.this_pass is not None and check.this_pass.shape.is_weightless and check.call["philox_seed"] is not None:
+        check.this_pass.shape.risky = (
+            True  # no projection stands between attention and the layout of the loss's gradient
+        )
     for bug in known_bugs.matches(check.op, check.call):
         check.history.is_watched = True
-        if check.visit is not None:
-            check.visit.shape.risky = True
+        if check.this_pass is not None:
+            check.this_pass.shape.risky = True
         with torch_private.unobserved():
             if known_bugs.is_spared(bug, check.call):
                 continue
@@ -137,23 +141,25 @@ def _look_for_known_bugs(check: OpCheck) -> None:
 
 
 def _schedule(check: OpCheck) -> None:
-    history, visit = check.history, check.visit
-    turn = history.turn_outside_models() if visit is None else visit.turn
+    history, this_pass = check.history, check.this_pass
+    turn = history.turn_outside_models() if this_pass is None else this_pass.turn
     if turn is not None and turn.takes_next() and not check.compares:
         check.compares, check.charge = True, turn.spend
-    elif turn is None and visit is not None and visit.granted and not visit.shape.risky:
+    elif turn is None and this_pass is not None and this_pass.granted and not this_pass.shape.risky:
         history.spend(schedule.INTERCEPTION_SECONDS)
     if not history.signatures.get(check.entry, True):  # it has passed, perhaps in another layer
         history.layers.setdefault(check.layer, 0)
         return
     if history.layers.get(check.layer, True) or check.op.kind in history.caught or check.compares:
         check.compares = True
-    elif history.has_time() if visit is None else visit.granted:
+    elif history.has_time() if this_pass is None else this_pass.granted:
         check.compares, check.charge = True, history.spend
-        if visit is None:  # outside a model, each call is a pass of its own
+        if this_pass is None:  # outside a model, each call is a pass of its own
             history.begin_spending()
-    if visit is not None and (not check.compares or (visit.shape.passes > 1 and check.entry not in history.signatures)):
-        visit.shape.unfinished = True
+    if this_pass is not None and (
+        not check.compares or (this_pass.shape.passes > 1 and check.entry not in history.signatures)
+    ):
+        this_pass.shape.unfinished = True
 
 
 def _can_check(op: Op, call: Call) -> bool:

@@ -86,16 +86,15 @@ class Turn:
         return takes
 
     def spend(self, seconds: float) -> None:
-        global _queue_end
         self._left -= seconds
-        self._due_at = _queue_end = self._free_from() + seconds / RECHECK_SHARE
+        self._due_at = _process.queue_end = self._free_from() + seconds / RECHECK_SHARE
 
     def _free_from(self) -> float:
-        return max(_queue_end, self._since, time.monotonic() - _SLOW)
+        return max(_process.queue_end, self._since, time.monotonic() - _SLOW)
 
 
 @dataclass
-class Visit:
+class CheckedPass:
     """One intercepted pass of a model."""
 
     shape: ShapeState
@@ -109,9 +108,9 @@ class History:
     def __init__(self) -> None:
         self.caught: set[str] = set()  # the kinds of operation that have been wrong; the budget does not bind them
         self.wrong: dict[int, str] = {}  # the signatures that have been, with their messages
-        self.passed: dict[int, object] = {}  # those that have ever been right, with the first such visit
+        self.passed: dict[int, object] = {}  # those that have ever been right, with the first such pass
         self.is_watched = False  # whether each new input is intercepted, budget or not
-        self.latest: Visit | None = None  # of the latest pass, if that was intercepted
+        self.latest: CheckedPass | None = None  # of the latest pass, if that was intercepted
         self.turns: dict[Hashable, Turn] = {}  # by the modes of a pass
         self._allowance, self._since = ALLOWANCE, time.monotonic()
         self._cost = 0.0  # of the latest pass that was granted time
@@ -127,18 +126,18 @@ class History:
 
     def has_time(self) -> bool:
         """For a pass that costs as much as the last one. All models draw on one share, each from its first call on."""
-        return self._allowance > self._cost or time.monotonic() >= max(_paid_at, self._since) + self._cost / SHARE
+        paid_at = max(_process.paid_at, self._since)
+        return self._allowance > self._cost or time.monotonic() >= paid_at + self._cost / SHARE
 
     def begin_spending(self) -> None:
         self._cost = 0.0
 
     def spend(self, seconds: float) -> None:
-        global _paid_at, _queue_end
         own = min(seconds, self._allowance)
         self._allowance, self._cost = self._allowance - own, self._cost + seconds
         if seconds > own:
-            _paid_at = max(_paid_at, self._since) + (seconds - own) / SHARE
-            _queue_end = max(_queue_end, _paid_at)
+            _process.paid_at = max(_process.paid_at, self._since) + (seconds - own) / SHARE
+            _process.queue_end = max(_process.queue_end, _process.paid_at)
 
     def turn_outside_models(self) -> Turn | None:
         """Such calls have no passes, so as many calls count as one as there are signatures."""
@@ -153,19 +152,25 @@ class History:
             put_bounded(self.wrong, signature, message, MAX_ENTRIES)
 
 
-IDLE = Visit(ShapeState())  # of a pass that is intercepted for another reason, and has nothing to compare
+@dataclass
+class _Process:
+    """What all models share."""
+
+    paid_at: float = 0.0  # when the time spent on new signatures is no more than its share
+    queue_end: float = 0.0  # the same for comparing again
+    restarts: int = 0
+
+
+IDLE = CheckedPass(ShapeState())  # of a pass that is intercepted for another reason, and has nothing to compare
 
 _histories: WeakIdDict[History] = WeakIdDict()
-_visits: WeakIdDict[Visit] = WeakIdDict()  # by model call
-_paid_at = 0.0  # when the time spent on new signatures is no more than its share
-_queue_end = 0.0  # the same for comparing again
-_restarts = 0
+_passes: WeakIdDict[CheckedPass] = WeakIdDict()  # by model call
+_process = _Process()
 
 
 def start_over() -> None:
     """As on another installation."""
-    global _restarts
-    _restarts += 1
+    _process.restarts += 1
     for history in map(history_of, _histories.owners()):
         history.passed, history.wrong = {}, {}
 
@@ -196,8 +201,8 @@ def begin(call: ModelCall, compares: bool) -> bool:
         shape = ShapeState(records_graph=call.records_graph, is_weightless=not call.index.weighted)
         put_bounded(history.shapes, key, shape, MAX_ENTRIES)
     shape.passes, shape.unfinished = shape.passes + 1, False
-    history.latest = Visit(shape, granted, turn if has_turn else None)
-    _visits.put(call, history.latest)
+    history.latest = CheckedPass(shape, granted, turn if has_turn else None)
+    _passes.put(call, history.latest)
     if call.index.compiled and not call.guards_ops:
         call.run = partial(compiled.run_intercepted, call.run)
     return True
@@ -208,16 +213,16 @@ def conditions(call: ModelCall) -> Hashable:
     return _era(), _flags(), _first_weight(call)
 
 
-def visit_of(call: ModelCall | None) -> Visit | None:
-    return None if call is None else _visits.get(call) or unscheduled(call.module)
+def pass_of(call: ModelCall | None) -> CheckedPass | None:
+    return None if call is None else _passes.get(call) or unscheduled(call.module)
 
 
-def visit_in_backward(model: object, is_compiled: bool) -> Visit | None:
+def pass_in_backward(model: object, is_compiled: bool) -> CheckedPass | None:
     """For a node that no forward operation has marked. That of compiled code stands for the model's latest pass."""
     return (is_compiled and model is not None and history_of(model).latest) or unscheduled(model)
 
 
-def unscheduled(model: object) -> Visit | None:
+def unscheduled(model: object) -> CheckedPass | None:
     """For a pass that `begin` has passed over. None leaves the decision to each call, as after a fault."""
     return IDLE if model is not None and history_of(model).shapes else None
 
@@ -238,7 +243,7 @@ def count_try(table: dict[int, int], key: int, decided: bool) -> None:
 
 
 def _era() -> int:
-    return Fault.cudnn_faults + _restarts
+    return Fault.cudnn_faults + _process.restarts
 
 
 def _describe(value: object) -> Hashable:

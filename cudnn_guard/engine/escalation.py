@@ -30,7 +30,7 @@ def examine(
     if scope.given_up == id(error) and hasattr(error, "__notes__"):
         return None
     try:
-        fault = Fault(error, kind, scope.audience(), inputs)
+        fault = Fault(error, kind, scope.report_context(), inputs)
         fault.check_device()
         if scope.retrying is None:  # now, because a plan changes what holds the memory
             report.take_stock(fault)

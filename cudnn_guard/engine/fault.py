@@ -20,11 +20,12 @@ from cudnn_guard.diagnosis.errors import FaultKind, classify, final_message
 from cudnn_guard.diagnosis.facts import Environment, Memory, Operation
 from cudnn_guard.engine import handlers, tracebacks
 from cudnn_guard.engine.plan import Plan
-from cudnn_guard.engine.settings import Audience
+from cudnn_guard.engine.settings import ReportContext
 from cudnn_guard.environment import health
 from cudnn_guard.state import tensors
 from cudnn_guard.state.effects import raisers
 from cudnn_guard.state.module_index import unwrapped
+from cudnn_guard.torch_private import module_calls
 
 PlanT = TypeVar("PlanT", bound=Plan[Any])
 _UNITS = ("bytes", "KiB", "MiB", "GiB")
@@ -55,13 +56,15 @@ class Fault:
     current: Plan[Any] | None = None  # the plan that is being tried
     cure: tuple[Fault, Plan[Any]] | None = None  # what an inner level did about it meanwhile
 
-    def __init__(self, error: BaseException, kind: FaultKind, audience: Audience, inputs: Sequence[Tensor]) -> None:
+    def __init__(
+        self, error: BaseException, kind: FaultKind, report_context: ReportContext, inputs: Sequence[Tensor]
+    ) -> None:
         self.error: BaseException | None = error  # dropped at the end
         self.silent = isinstance(error, WrongValues)
         self.text = self.latest_text = f"{'RuntimeError' if self.silent else type(error).__name__}: {error}"
         self.kind = kind  # it follows the latest attempt
         Fault.cudnn_faults += kind is FaultKind.CUDNN
-        self.audience, self.settings = audience, audience.settings
+        self.report_context, self.settings = report_context, report_context.settings
         self.operation = Operation(
             shapes=tuple(tensors.shape(tensor) for tensor in inputs[:4]),
             dtypes=tuple(str(tensor.dtype).removeprefix("torch.") for tensor in inputs[:4]),
@@ -148,7 +151,7 @@ class Fault:
             part in path for path in paths for part in torch_private.COMPILED_CODE_PATHS
         )
         above = [frame for frame, _ in traceback.walk_stack(sys._getframe(2))]
-        calls = (frame for frame in (*reversed(above), *below) if frame.f_code is torch_private.MODULE_CALL_CODE)
+        calls = (frame for frame in (*reversed(above), *below) if frame.f_code is module_calls.MODULE_CALL_CODE)
         if modules := [module for frame in calls if (module := frame.f_locals.get("self")) is not None]:
             self.blame(modules[0], modules[-1])
             self.module = weakref.ref(modules[-1]) if len(modules) > 1 else None

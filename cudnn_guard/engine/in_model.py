@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.nn import Module
 
-from cudnn_guard import torch_private
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.ranks import Ddp
+from cudnn_guard.torch_private import interception, module_calls
 
 ModuleHandler = Callable[[Module, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -40,15 +40,15 @@ def run_in_model(
     A context manager would not do: Ctrl-C can strike between its `with` and its first line.
     """
     state = thread_state
-    before, intercepted = (state.on_module, state.in_model, state.call), torch_private.ops_are_intercepted()
-    nested, outer = [True] if on_module is None else [], torch_private.is_nested()
+    before, intercepted = (state.on_module, state.in_model, state.call), interception.ops_are_intercepted()
+    nested, outer = [True] if on_module is None else [], module_calls.is_nested()
     try:
-        torch_private.nested.set(nested)
+        module_calls.nested.set(nested)
         state.on_module, state.in_model, state.call = on_module, True, call or state.call
-        torch_private.intercept_ops(intercepted if guards_ops is None else guards_ops)
+        interception.intercept_ops(intercepted if guards_ops is None else guards_ops)
         return function(*arguments[0], **arguments[1])
     finally:
         del nested[:]
         state.on_module, state.in_model, state.call = before
-        torch_private.intercept_ops(intercepted)
-        torch_private.nested.set(outer)
+        interception.intercept_ops(intercepted)
+        module_calls.nested.set(outer)

@@ -13,7 +13,7 @@ from cudnn_guard.state.weak import WeakIdDict
 
 TargetT = TypeVar("TargetT")
 Call = Callable[[], Any]
-Rank = tuple[bool, float]  # whether a plan is inexact, and its cost: the lowest goes first
+Priority = tuple[bool, float]  # whether a plan is inexact, and its cost: the lowest goes first
 
 
 @dataclass(kw_only=True)
@@ -79,7 +79,7 @@ class Plan(Generic[TargetT]):
         """Called when the retry has succeeded, before the report."""
 
     @property
-    def rank(self) -> Rank:
+    def priority(self) -> Priority:
         return self.may_be_inexact or bool(self.caveats), self.cost
 
     def is_allowed(self, settings: Settings) -> bool:

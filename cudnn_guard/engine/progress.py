@@ -31,11 +31,12 @@ class Progress:
     _slowed = 0  # steps
 
     def __init__(self) -> None:
+        self.remedies: set[str] = set()  # in the last step; a model that has ended since has taken its plans with it
         self._timed: weakref.ref[Optimizer] | None = None
         self._step_began = 0.0
         self._plain, self._remedied = deque[float](maxlen=_TIMED), deque[float](maxlen=_TIMED)
 
-    def count_step(self, optimizer: Optimizer, model: Module | None, has_remedies: bool) -> bool:
+    def count_step(self, optimizer: Optimizer, model: Module | None) -> bool:
         """Returns whether it is the optimizer that is timed."""
         self.steps, self.last_update = self.steps + 1, torch_private.next_node_number()
         if not self.steps & (self.steps - 1):  # reading the allocator's figures takes too long for every step
@@ -53,8 +54,8 @@ class Progress:
             usual = statistics.median(self._plain) if self._plain else float("inf")
             self._recovering += max(0.0, now - self._step_began - usual - self._recovering_in_step)
         else:
-            self._slowed += has_remedies
-            (self._remedied if has_remedies else self._plain).append(now - self._step_began)
+            self._slowed += bool(self.remedies)
+            (self._remedied if self.remedies else self._plain).append(now - self._step_began)
         self._step_began, self._is_disturbed, self._recovering_in_step = now, False, 0.0
         return True
 

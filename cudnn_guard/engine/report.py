@@ -21,7 +21,7 @@ from cudnn_guard.engine.best_effort import best_effort, is_worth_a_line, unseen
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Plan
 from cudnn_guard.engine.scope import Scope, backward_scopes, thread_state
-from cudnn_guard.engine.settings import Audience
+from cudnn_guard.engine.settings import ReportContext
 from cudnn_guard.holders.names import name_of
 from cudnn_guard.reporting import call_site, memory_text, text
 from cudnn_guard.reporting.incident import Incident
@@ -43,11 +43,18 @@ class _Tally:
     layers: set[str | None] = field(default_factory=set)
 
 
-history = Summary()  # of this process
-latest_reports: dict[Path, Path | None] = {}  # by folder
-tallies: WeakIdDict[dict[object, _Tally]] = WeakIdDict()
-latest_environment: dict[object, tuple[float, Environment]] = {}
-_shown_holders: object = None  # one shortage may take several remedies
+@dataclass
+class Record:
+    """What this process has reported."""
+
+    summary: Summary = field(default_factory=Summary)
+    latest_files: dict[Path, Path | None] = field(default_factory=dict)  # by folder
+    tallies: WeakIdDict[dict[object, _Tally]] = field(default_factory=WeakIdDict)
+    environment: dict[object, tuple[float, Environment]] = field(default_factory=dict)  # the latest, with its time
+    shown_holders: object = None  # one shortage may take several remedies
+
+
+record = Record()
 held_lines: dict[object, str] = {}  # until the pass has ended, so that fifty layers get one line
 
 
@@ -60,10 +67,10 @@ def take_stock(fault: Fault) -> None:
 
 def _environment_for(fault: Fault) -> Environment:
     key = (fault.message, fault.health)
-    taken, known = latest_environment.get(key, (0.0, None))
+    taken, known = record.environment.get(key, (0.0, None))
     if known is None or time.monotonic() - taken > _ENVIRONMENT_STAYS_TRUE:
         known = environment.collect()
-        put_bounded(latest_environment, key, (time.monotonic(), known), limit=1)
+        put_bounded(record.environment, key, (time.monotonic(), known), limit=1)
     return replace(known, packages=call_site.versions(fault.error))
 
 
@@ -84,7 +91,7 @@ def first_use(plan: Plan[Any], scope: Scope) -> None:
     """Report an adopted plan, once it has really served a call."""
     if plan.unreported is not None and not scope.dry_run:
         fault, plan.unreported = plan.unreported, None
-        fault.audience, fault.settings = scope.audience(), scope.settings
+        fault.report_context, fault.settings = scope.report_context(), scope.settings
         report(fault, plan)
 
 
@@ -108,7 +115,7 @@ def add_caveat(plan: Plan[Any], caveat: str, scope: Scope) -> None:
         if plan.incident is not None:
             plan.incident = replace(plan.incident, exact=False, caveats=tuple(plan.caveats), time=_now())
             log("WARNING", f"cudnn_guard's {plan.remedy} is no longer exact. {caveat}")
-            _deliver(plan.incident, scope.audience())
+            _deliver(plan.incident, scope.report_context())
 
 
 def log_relaxed(plan: Plan[Any], cheaper: Plan[Any] | None, owner: object) -> None:
@@ -124,7 +131,7 @@ def log_held_lines() -> None:
 
 def _report(fault: Fault, plan: Plan[Any] | None) -> str:
     if fault.overflowed and plan and plan.adoptable:  # it answers the overflow that has been reported before
-        fault.memory = shortages.latest.memory if shortages.latest else None
+        fault.memory = shortages.latest_memory()
     elif fault.overflowed:
         take_stock(fault)
     progress.current.count_incident(0.0 if fault.began is None else time.monotonic() - fault.began)
@@ -152,7 +159,7 @@ def _report(fault: Fault, plan: Plan[Any] | None) -> str:
     )
     if plan:
         plan.incident = incident
-        plan.reported_to.put(fault.audience.site, True)
+        plan.reported_to.put(fault.report_context.site, True)
     if plan and fault.memory:
         shortages.begin_watching(incident, fault.memory)
     arguments = (incident, fault.location, facts, findings, notes)
@@ -160,7 +167,7 @@ def _report(fault: Fault, plan: Plan[Any] | None) -> str:
     texts = (best_effort("wording the report", text.summary, *arguments, width) for width in (WIDTH, sys.maxsize))
     wrapped, summary = (each or str(incident) for each in texts)
     _log(fault, incident, wrapped, facts)
-    _deliver(incident, fault.audience)
+    _deliver(incident, fault.report_context)
     return summary
 
 
@@ -184,7 +191,7 @@ def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
         device_error=environment.redact(health.error) if health and health.error else None,
         cured_by=remedy if plan and not plan.by_chance else None,
         not_cured_by=tuple(name for name in dict.fromkeys(_tried(fault)) if name not in (remedy, untold)),
-        form=fault.audience.form,
+        form=fault.report_context.form,
         training=fault.training,
         options=tuple(name for name in ("host_memory", "check_indices") if getattr(settings, name)),
         remedies=None if settings.remedies is None else tuple(sorted(settings.remedies)),
@@ -196,20 +203,19 @@ def _facts(fault: Fault, plan: Plan[Any] | None) -> Facts:
 
 def _log(fault: Fault, incident: Incident, summary: str, facts: Facts) -> None:
     """In full once, and then counted. Faults are the same if they differ only in the layer and in numbers."""
-    global _shown_holders
     model, operation = fault.model and fault.model(), fault.operation
-    own = tallies.setdefault(fault.audience.site if model is None else model, dict)
+    own = record.tallies.setdefault(fault.report_context.site if model is None else model, dict)
     key = (_without_numbers(fault.message), operation.kind, operation.phase, incident.remedy, incident.exact)
     tally = put_bounded(own, key, own.get(key) or _Tally())
     tally.count += 1
     tally.layers.add(fault.layer)
     level = "WARNING" if incident.recovered else "ERROR"
-    if tally.count == 1 and incident.recovered and facts.memory and facts.memory.holders is _shown_holders:
+    if tally.count == 1 and incident.recovered and facts.memory and facts.memory.holders is record.shown_holders:
         log(level, f"{text.headline(incident, fault.location, operation)}. {incident.action}")
     elif tally.count == 1:
-        _shown_holders = facts.memory.holders if facts.memory else _shown_holders
+        record.shown_holders = facts.memory.holders if facts.memory else record.shown_holders
         machine = best_effort("describing the machine", environment.describe, facts.environment)
-        is_first = machine and not history.incidents
+        is_first = machine and not record.summary.incidents
         log(level, f"{summary}\n\n{machine}" if is_first else summary)
         if facts.memory:
             best_effort("drawing a chart", memory_text.show_in_notebook, facts.memory)
@@ -227,7 +233,7 @@ def _log(fault: Fault, incident: Incident, summary: str, facts: Facts) -> None:
             log(level, line)
 
 
-def follow_up(incident: Incident, memory: Memory, audience: Audience) -> None:
+def follow_up(incident: Incident, memory: Memory, report_context: ReportContext) -> None:
     """Tell what the steps after a shortage have shown, if that is news. Growth is an incident of its own."""
     fix = memory_advice(memory) or incident.fix
     if memory.growth is not None:
@@ -236,18 +242,18 @@ def follow_up(incident: Incident, memory: Memory, audience: Audience) -> None:
         later = replace(
             incident, fix=fix, time=_now(), step=progress.current.steps or None, details=json.dumps(details)
         )
-        _deliver(later, audience)
+        _deliver(later, report_context)
     if memory.growth is not None or (memory.fixes and memory.fixes[0].text not in incident.fix):
         log("WARNING", text.follow_up(memory, fix))
 
 
-def _deliver(incident: Incident, audience: Audience) -> None:
-    history.add(incident)
-    for incidents in audience.incident_lists:
+def _deliver(incident: Incident, report_context: ReportContext) -> None:
+    record.summary.add(incident)
+    for incidents in report_context.incident_lists:
         keep(incident, incidents)
-    for directory in audience.settings.report_dirs:
-        latest_reports[directory] = best_effort(f"writing a report to {directory}", store, incident, directory)
-    for callback in audience.settings.on_incident:
+    for directory in report_context.settings.report_dirs:
+        record.latest_files[directory] = best_effort(f"writing a report to {directory}", store, incident, directory)
+    for callback in report_context.settings.on_incident:
         best_effort("calling on_incident", callback, incident)
 
 

@@ -137,17 +137,17 @@ class _Search:
             log_own_failure("choosing a plan", problem)
             return False
         if fault.kind is FaultKind.MEMORY and self._outer is not None and self._outer.current is not None:
-            ceiling = self._outer.current.rank
+            ceiling = self._outer.current.priority
         if best is None:
             return False
-        if ceiling is not None and best.rank >= ceiling:
+        if ceiling is not None and best.priority >= ceiling:
             fault.deferred |= fault.operation.kind is not None
             return False
         self._plan = best
         return True
 
     def _order(self, plan: Plan[Any]) -> tuple[bool, bool, float]:
-        inexact, cost = plan.rank
+        inexact, cost = plan.priority
         return inexact, self._fault.wasted[type(plan)] > _PATIENCE, cost
 
     def _make_room(self, state: RetryCallState) -> None:

@@ -15,8 +15,8 @@ from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.in_model import run_in_model as run_in_model
 from cudnn_guard.engine.in_model import thread_state as thread_state
-from cudnn_guard.engine.plan import Plan, Rank
-from cudnn_guard.engine.settings import DEFAULTS, Audience, Form, Rescuer, Settings
+from cudnn_guard.engine.plan import Plan, Priority
+from cudnn_guard.engine.settings import DEFAULTS, Form, ReportContext, Rescuer, Settings
 from cudnn_guard.reporting.incident import Incident
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.model_call import ModelCall
@@ -45,7 +45,7 @@ class OuterStep(StepObserver, Protocol):
     def goes_on(self) -> bool: ...
     def after_model(self) -> None: ...
     def see_update(self) -> None: ...
-    def best_rank(self, fault: Fault) -> Rank | None: ...
+    def best_priority(self, fault: Fault) -> Priority | None: ...
 
 
 class Scope:
@@ -82,8 +82,8 @@ class Scope:
             self.guards_all_ops, self.checks_all_ops = parent.guards_all_ops, parent.checks_all_ops
             self.in_backward, self.model = parent.in_backward, parent.model
 
-    def audience(self) -> Audience:
-        return Audience(self.settings, self.site, self.form, self.incident_lists)
+    def report_context(self) -> ReportContext:
+        return ReportContext(self.settings, self.site, self.form, self.incident_lists)
 
     def lineage(self) -> Iterator[Scope]:
         scope: Scope | None = self
@@ -130,16 +130,16 @@ class Scope:
 class SavedScope:
     """What a graph keeps of the guard that saw its forward pass, in case its backward runs outside any."""
 
-    __slots__ = ("_audience", "model")
+    __slots__ = ("_report_context", "model")
 
     def __init__(self, scope: Scope) -> None:
-        self._audience, self.model = scope.audience(), scope.model
+        self._report_context, self.model = scope.report_context(), scope.model
 
     def scope(self) -> Scope:
         scope = current()
         if scope is None:
-            scope = Scope(self._audience.settings, self._audience.site, self._audience.form, None)
-            scope.incident_lists, scope.model = self._audience.incident_lists, self.model
+            scope = Scope(self._report_context.settings, self._report_context.site, self._report_context.form, None)
+            scope.incident_lists, scope.model = self._report_context.incident_lists, self.model
         return scope
 
 

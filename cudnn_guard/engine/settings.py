@@ -90,7 +90,7 @@ class SplitOptions:
 
 
 @dataclass(frozen=True, slots=True)
-class Audience:
+class ReportContext:
     """Who hears of a fault: the innermost guard around it, and through its settings the outer ones."""
 
     settings: Settings

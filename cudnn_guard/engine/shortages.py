@@ -33,7 +33,7 @@ _SAMPLES = 4
 
 
 @dataclass
-class Watch:
+class TrackedShortage:
     """A shortage that the program may have survived, and the samples that have been taken since."""
 
     shortage: Shortage
@@ -49,62 +49,73 @@ class Watch:
     told: Incident | None = None  # while it is being watched
 
 
-latest: Watch | None = None
-watches: WeakIdDict[Watch] = WeakIdDict()  # by the model, or else by the guard's site
-_stale_peak = 0
+@dataclass
+class Record:
+    """The shortages of this process."""
+
+    latest: TrackedShortage | None = None
+    by_owner: WeakIdDict[TrackedShortage] = field(default_factory=WeakIdDict)  # a model, or else a guard's site
+    stale_peak: int = 0  # the allocator's, as an earlier shortage has left it
+
+
+record = Record()
 
 
 def examine(fault: Fault) -> Memory | None:
     """What holds the memory, or what did when that was last worth counting."""
-    global latest
     if "DefaultCPUAllocator" in fault.text or health.is_capturing():
         return None
-    model, site, start = fault.model() if fault.model else None, fault.audience.site, time.monotonic()
-    known = watches.get(site if model is None else model)
+    model, site, start = fault.model() if fault.model else None, fault.report_context.site, time.monotonic()
+    known = record.by_owner.get(site if model is None else model)
     if known is not None and known.count >= _ALWAYS and start < known.next_census:
         return known.memory
     census = _census(_device(fault), tracebacks.frames_of(fault.error) if fault.error else [])
-    shortage = Shortage.of(census, _moment(fault, census, model), _stale_peak)
+    shortage = Shortage.of(census, _moment(fault, census, model), record.stale_peak)
     models = [weakref.ref(each.named.value) for each in census.models]
+    latest = record.latest
     is_same_program = latest is not None and latest.site() is site and _ids(latest.models) == _ids(models)
     if latest is None or not is_same_program or shortage.is_news_after(latest.shortage):
-        latest = Watch(shortage, shortage.memory(), census.device, weakref.ref(site), models)
+        latest = record.latest = TrackedShortage(shortage, shortage.memory(), census.device, weakref.ref(site), models)
         latest.model = None if model is None else weakref.ref(model)
         latest.counts_steps = shortage.trains and bool(census.program.all("torch.Optimizer"))
     latest.count = 1 + (known.count if known else 0)
     latest.next_census = start + (time.monotonic() - start) / _SHARE_OF_TIME
-    return watches.put(site if model is None else model, latest).memory
+    return record.by_owner.put(site if model is None else model, latest).memory
+
+
+def latest_memory() -> Memory | None:
+    return record.latest.memory if record.latest else None
 
 
 def has_optimizer() -> bool:
-    return latest is not None and latest.counts_steps
+    return record.latest is not None and record.latest.counts_steps
 
 
 def begin_watching(incident: Incident, memory: Memory) -> None:
-    if latest is not None and latest.memory is memory and not latest.samples and latest.told is None:
+    if (latest := record.latest) is not None and latest.memory is memory and not latest.samples and latest.told is None:
         latest.told = incident
 
 
-def sample(watch: Watch, model: Module | None, host_limit: fallback.Limit) -> Memory | None:
+def sample(tracked: TrackedShortage, model: Module | None, host_limit: fallback.Limit) -> Memory | None:
     """After a step, or ahead of a model's call. Returns the final account once there are enough samples."""
-    global _stale_peak
-    watch.counts_steps &= progress.current.step(is_training=True) is not None  # not those made outside the guard
-    if model is not None and (watch.model is None or watch.model() is None):
-        watch.model = weakref.ref(model)
-    is_due = model is None if watch.counts_steps else model is not None and watch.model and watch.model() is model
-    if watch.told is None or not is_due or health.is_capturing():
+    tracked.counts_steps &= progress.current.step(is_training=True) is not None  # not those made outside the guard
+    if model is not None and (tracked.model is None or tracked.model() is None):
+        tracked.model = weakref.ref(model)
+    is_due = model is None if tracked.counts_steps else model is not None and tracked.model and tracked.model() is model
+    if tracked.told is None or not is_due or health.is_capturing():
         return None
-    told, watch.told = watch.told, None  # so that another thread, or a census that fails, takes no more
-    census = _census(watch.device, [])
-    usage = usage_of(watch.device, census.sizes.total())
-    if not (watch.counts_steps and watch.samples) and usage.peak != _stale_peak:  # later steps have remedies
-        watch.shortage = watch.shortage.with_peak(usage.peak)
-    watch.samples.append(watch.shortage.sample(census, usage))
-    if is_last := len(watch.samples) == _SAMPLES:
-        unit, room = "step" if watch.counts_steps else "call", fallback.room(host_limit)
-        watch.shortage, _stale_peak = watch.shortage.with_growth(watch.samples, census, unit, room), usage.peak
-    watch.memory, watch.told = watch.shortage.memory(), None if is_last else told
-    return watch.memory if is_last else None
+    told, tracked.told = tracked.told, None  # so that another thread, or a census that fails, takes no more
+    census = _census(tracked.device, [])
+    usage = usage_of(tracked.device, census.sizes.total())
+    if not (tracked.counts_steps and tracked.samples) and usage.peak != record.stale_peak:  # later steps have remedies
+        tracked.shortage = tracked.shortage.with_peak(usage.peak)
+    tracked.samples.append(tracked.shortage.sample(census, usage))
+    if is_last := len(tracked.samples) == _SAMPLES:
+        unit, room = "step" if tracked.counts_steps else "call", fallback.room(host_limit)
+        tracked.shortage = tracked.shortage.with_growth(tracked.samples, census, unit, room)
+        record.stale_peak = usage.peak
+    tracked.memory, tracked.told = tracked.shortage.memory(), None if is_last else told
+    return tracked.memory if is_last else None
 
 
 def _ids(models: list[weakref.ref[Module]]) -> set[int]:

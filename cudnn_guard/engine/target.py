@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from cudnn_guard.engine.fault import Fault
-from cudnn_guard.engine.plan import Call, Plan, Rank
+from cudnn_guard.engine.plan import Call, Plan, Priority
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.state.errors import NotApplicable
 
@@ -50,7 +50,7 @@ class Target(ABC):
     def check(self, fault: Fault) -> None:  # noqa: B027
         """Raise `NotApplicable` if it cannot be run again in any way."""
 
-    def ceiling(self, fault: Fault) -> Rank | None:
+    def ceiling(self, fault: Fault) -> Priority | None:
         """The priority from which plans are left out, since an outer level has a better one."""
         return None
 

@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
 from cudnn_guard.reporting.call_site import CallSite, is_users
+from cudnn_guard.torch_private import module_calls
 
 ITEM = "[...]"  # in a name, for any index or key: a key may be a secret
 GATHERED_LOGITS = "all_preds"  # in the evaluation loop of transformers' Trainer
@@ -228,7 +229,7 @@ def _variables(stack: list[FrameType], program: Program) -> Iterator[Named]:
         frame, code = stack[index], stack[index].f_code
         program.functions.append((modules[index].partition(".")[0], code.co_name))
         variables = locals_of(frame)
-        if code is torch_private.MODULE_CALL_CODE and not in_model and "self" in variables:
+        if code is module_calls.MODULE_CALL_CODE and not in_model and "self" in variables:
             in_model = True
             program.calls.append(Call(variables["self"], [*variables["args"], *variables["kwargs"].values()]))
         if own[index]:

@@ -15,18 +15,19 @@ from cudnn_guard.engine.scope import Scope
 from cudnn_guard.environment import health
 from cudnn_guard.ops.call import Call
 from cudnn_guard.reporting.log import log
+from cudnn_guard.torch_private import interception, lookup
 
 _lock = threading.Lock()
 
 
 @cache
 def _add_kernels() -> bool:
-    if not torch_private.claim_index_key():
-        log("WARNING", f"cudnn_guard does without check_indices: torch has no {torch_private.LOST['check_indices']}.")
+    if not interception.claim_index_key():
+        log("WARNING", f"cudnn_guard does without check_indices: torch has no {lookup.LOST['check_indices']}.")
         return False
     for name in indices.RANGES:
         for op in torch_private.overloads(name):
-            torch_private.add_kernel(op, partial(_kernel, name, torch_private.argument_names(op)), for_indices=True)
+            interception.add_kernel(op, partial(_kernel, name, torch_private.argument_names(op)), for_indices=True)
     return True
 
 
@@ -34,16 +35,16 @@ def switch(current: Scope) -> None:
     """Turn it on in this thread if the guard wants it. Tasks may be in different guards, so all decide on off."""
     if not indices.is_wanted(current):
         switch_off_if_unwanted()
-    elif not torch_private.indices_are_intercepted():
+    elif not interception.indices_are_intercepted():
         with _lock:
             has_kernels = _add_kernels()
         if has_kernels:
-            torch_private.intercept_indices(True)
+            interception.intercept_indices(True)
 
 
 def switch_off_if_unwanted() -> None:
-    if torch_private.indices_are_intercepted() and not any(map(indices.is_wanted, list(scope.open_scopes))):
-        torch_private.intercept_indices(False)
+    if interception.indices_are_intercepted() and not any(map(indices.is_wanted, list(scope.open_scopes))):
+        interception.intercept_indices(False)
 
 
 def _kernel(

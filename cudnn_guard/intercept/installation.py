@@ -20,6 +20,7 @@ from cudnn_guard.engine.settings import Settings
 from cudnn_guard.intercept import frames, indices, modules, operations, training
 from cudnn_guard.memory import events, limits
 from cudnn_guard.reporting.log import log
+from cudnn_guard.torch_private import interception, lookup, module_calls, patches
 
 _autograd = vars(torch.autograd)
 _lock = threading.RLock()
@@ -29,7 +30,7 @@ class _Patches:
     """The changes to torch that last from the first guard's entry to the last one's exit."""
 
     def __init__(self) -> None:
-        self._add_step_hooks, self._remove_step_hooks = torch_private.step_hook_switch(
+        self._add_step_hooks, self._remove_step_hooks = patches.step_hook_switch(
             training.before_update, training.after_update
         )
         self._wrappers: dict[object, Callable[..., Any]] = {}  # ours, by the engine that each wraps
@@ -41,13 +42,13 @@ class _Patches:
                 wrapper = training.wrap_engine(engine)
                 self._engines[wrapper], self._wrappers[engine] = engine, wrapper
             _autograd[torch_private.RUN_BACKWARD] = wrapper
-        torch_private.intercept_module_calls(thread_state)
+        module_calls.intercept_module_calls(thread_state)
         self._add_step_hooks()
 
     def undo(self) -> None:
         self._remove_step_hooks()
         progress.current.has_gaps = True
-        torch_private.intercept_module_calls(None)
+        module_calls.intercept_module_calls(None)
         # What someone else has put on top stays, and ours beneath it passes calls through.
         if (engine := self._engines.get(_autograd.get(torch_private.RUN_BACKWARD))) is not None:
             _autograd[torch_private.RUN_BACKWARD] = engine
@@ -66,7 +67,7 @@ def enter(entered: Scope, settings: Settings) -> None:
         limits.follow(process_wide)
     innermost.set(entered)
     if not thread_state.in_model:  # a model decides for itself
-        torch_private.intercept_ops(True)
+        interception.intercept_ops(True)
     if entered.settings.sees_every_call:
         indices.switch(entered)
     events.after_entering(entered)
@@ -127,7 +128,7 @@ def close(left: Scope, completed: bool = False) -> None:
                 _patches.undo()
             limits.follow(process_wide)
             if not thread_state.in_model and not (open_scopes and _has_a_guard(threading.get_ident())):
-                torch_private.intercept_ops(False)
+                interception.intercept_ops(False)
             indices.switch_off_if_unwanted()
         events.after_leaving(left)
         left.closed = True
@@ -138,7 +139,7 @@ def _has_a_guard(thread: int) -> bool:
 
 
 def say_what_is_lost() -> None:
-    for feature, api in torch_private.LOST.items():
+    for feature, api in lookup.LOST.items():
         log("WARNING", f"cudnn_guard does without {feature}, since torch {torch.__version__} has no {api}.")
 
 

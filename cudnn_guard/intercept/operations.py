@@ -27,6 +27,7 @@ from cudnn_guard.state.effects import known
 from cudnn_guard.state.effects.known import Role
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.weak import WeakIdDict
+from cudnn_guard.torch_private import interception, module_calls
 
 _checkpointed: WeakIdDict[int] = WeakIdDict()  # by model call: the largest pairwise operation that has run whole
 
@@ -38,7 +39,7 @@ def add_kernels() -> None:
             kernel = _backward_kernel if op.phase == "backward" else forward
             guarded = functools.partial(_with_call, kernel, op, name, registry.argument_names(name, aten_op))
             is_convolution = op.kind == "convolution"
-            torch_private.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
+            interception.add_kernel(aten_op, watch.for_convolution(aten_op, guarded) if is_convolution else guarded)
 
 
 @frames.hidden
@@ -59,17 +60,17 @@ def _forward_kernel(op: Op, call: Call) -> Any:
     if model_call is not None and op.uses_cudnn and not (model_call.warmed_up or model_call.calls_ops_itself):
         model_call.calls_ops_itself = _is_called_by_the_program()
     target = OpTarget(op, call, current, current.latest_model())
-    visit = schedule.visit_of(model_call)
-    result = target.run(visit)
+    this_pass = schedule.pass_of(model_call)
+    result = target.run(this_pass)
     planned = id(target.owner) in cache.owners
     if planned and model_call is not None and cache.has_plans_of(target.owner, op.kind):
         model_call.has_op_plans = True
-    is_checked = visit is not None and visit is not schedule.IDLE
+    is_checked = this_pass is not None and this_pass is not schedule.IDLE
     is_new = is_checked or model_call is None or not model_call.warmed_up
     if torch.is_grad_enabled() and (
         planned or current.guards_all_ops or (is_new and (op.uses_cudnn or op.is_near_a_limit(target.call)))
     ):
-        backward_op_guard.attach(result, target.call, current, target.owner, visit)
+        backward_op_guard.attach(result, target.call, current, target.owner, this_pass)
     return result
 
 
@@ -77,7 +78,7 @@ def _pairwise_kernel(op: Pairwise, call: Call) -> Any:
     current = scope.current()
     may_cut = current is not None and current.settings.allows("split_batch") and not health.is_capturing()
     if not may_cut or torch_private.is_tracing() or not op.can_be_cut(call):
-        with torch_private.intercepting_ops(True):  # for the backend's own operation
+        with interception.intercepting_ops(True):  # for the backend's own operation
             return call()
     return _forward_kernel(op, call.through(functools.partial(_whole, op)))
 
@@ -103,7 +104,9 @@ def _backward_kernel(op: Op, call: Call) -> Any:
         return _run_plainly(op, call, current)
     model = guard.saved.model() if guard and guard.saved.model else current.latest_model()
     target = OpTarget(op, call, current, model, guard.weight if guard else None)
-    return target.run(guard.visit if guard else schedule.visit_in_backward(model, torch_private.in_compiled_backward()))
+    return target.run(
+        guard.this_pass if guard else schedule.pass_in_backward(model, torch_private.in_compiled_backward())
+    )
 
 
 def _is_settled(call: ModelCall, current: Scope) -> bool:
@@ -126,7 +129,7 @@ def _run_plainly(op: Op, call: Call, current: Scope) -> Any:
 
 def _is_called_by_the_program() -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe(1)):
-        if frame.f_code is torch_private.MODULE_CALL_CODE:
+        if frame.f_code is module_calls.MODULE_CALL_CODE:
             break
         if (role := known.role_of(frame)) in (Role.OWN, Role.INSTALLED):
             return role is Role.OWN

@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.plan import applied_to_backward
@@ -23,6 +22,7 @@ from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.grad_tracker import GradTracker
 from cudnn_guard.state.model_call import ModelCall, rnn_dropout_caveats
 from cudnn_guard.state.output_grads import OutputGradHook
+from cudnn_guard.torch_private import interception
 
 _MAX_EXAMINED_CALLS = 4
 
@@ -108,14 +108,14 @@ class GuardedBackward:
         # Compiled code is guarded by the state of the dispatcher, and TorchScript loses the text of errors on the way.
         settled = self._watches_ops and not guarded and not any(call.index.compiled for call in self._calls.values())
         arguments = (backward.roots, backward.grads, backward.keep_graph, backward.create_graph, inputs)
-        intercepted = torch_private.ops_are_intercepted()
+        intercepted = interception.ops_are_intercepted()
         try:
             scope.is_settled = settled
-            torch_private.intercept_ops(guarded or settled)
+            interception.intercept_ops(guarded or settled)
             return self._engine(*arguments, *backward.more, **backward.options)
         finally:
             scope.is_settled = False
-            torch_private.intercept_ops(intercepted)
+            interception.intercept_ops(intercepted)
 
     def _keeps_gradient(self, hook: OutputGradHook, size: int) -> bool:
         """Whether to hold the gradient at a model's output, from which a failed pass is finished.

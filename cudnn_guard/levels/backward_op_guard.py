@@ -7,11 +7,12 @@ from typing import Any
 from torch import Tensor
 
 from cudnn_guard import torch_private
-from cudnn_guard.checks.schedule import Visit
+from cudnn_guard.checks.schedule import CheckedPass
 from cudnn_guard.engine.scope import SavedScope, Scope
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import graphs, trees
+from cudnn_guard.torch_private import interception
 
 _KEY = "cudnn_guard.op"
 _MAX_NODES = 64  # an RNN without a fused kernel makes thousands, none of them cuDNN's
@@ -23,18 +24,18 @@ class BackwardOpGuard:
     The graph and its saved tensors stay as torch made them, and it also works where backward runs outside the guard.
     """
 
-    def __init__(self, scope: Scope, owner: object, visit: Visit | None) -> None:
-        self.saved, self.visit = SavedScope(scope), visit
+    def __init__(self, scope: Scope, owner: object, this_pass: CheckedPass | None) -> None:
+        self.saved, self.this_pass = SavedScope(scope), this_pass
         self.weight = owner if isinstance(owner, Tensor) else None  # a graph must not keep its model alive
 
     def __call__(self, _: object) -> None:
-        torch_private.intercept_ops(True)
+        interception.intercept_ops(True)
 
 
-def attach(result: Any, call: Call, scope: Scope, owner: object, visit: Visit | None) -> None:
+def attach(result: Any, call: Call, scope: Scope, owner: object, this_pass: CheckedPass | None) -> None:
     """To the nodes that this call has added to the graph."""
     if start := graphs.edges(trees.tensors(result)):
-        guard = BackwardOpGuard(scope, owner, visit)
+        guard = BackwardOpGuard(scope, owner, this_pass)
         for node in graphs.explore(start, set(graphs.edges(call.tensors())), _MAX_NODES).nodes:
             if any(word in node.name() for word in registry.BACKWARD_NODES):
                 node.metadata[_KEY] = guard  # type: ignore[index]

@@ -18,7 +18,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import escalation, tracebacks
 from cudnn_guard.engine.fault import Fault, recognise
-from cudnn_guard.engine.plan import Call, Rank, applied
+from cudnn_guard.engine.plan import Call, Priority, applied
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.state import trees
@@ -27,16 +27,17 @@ from cudnn_guard.state.effects.failure_point import FailurePoint
 from cudnn_guard.state.errors import NotApplicable, Rehearsed
 from cudnn_guard.state.module_index import is_builtin, is_ours
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.torch_private import interception
 
 _KINDS = ("conv", "batchnorm", "instancenorm", "rnn", "activation", "pooling", "padding", "upsampling", "loss")
 _HOMES = frozenset(f"torch.nn.modules.{kind}" for kind in _KINDS)
-_ONLY_FINDING: Rank = (False, 1.01)  # any other plan is the operation's, or the model's
+_ONLY_FINDING: Priority = (False, 1.01)  # any other plan is the operation's, or the model's
 
 
 def can_run_again(layer: Module, error: RuntimeError) -> bool:
     """Whether it is a cuDNN error or a size limit, from the `forward` of such a layer."""
     call, forward = thread_state.call, type(layer).forward
-    if call is None or call.index.sharded or torch_private.ops_are_intercepted() or torch_private.is_tracing():
+    if call is None or call.index.sharded or interception.ops_are_intercepted() or torch_private.is_tracing():
         return False
     if getattr(forward, "__module__", None) not in _HOMES or "forward" in vars(layer):
         return False
@@ -72,12 +73,12 @@ class LayerTarget(Target):
         if self._refusal is not None:
             raise NotApplicable(self._refusal)
 
-    def ceiling(self, fault: Fault) -> Rank:
+    def ceiling(self, fault: Fault) -> Priority:
         return _ONLY_FINDING
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
-        torch_private.intercept_ops(True)  # for the rest of the model's call, since a fault seldom strikes one layer
+        interception.intercept_ops(True)  # for the rest of the model's call, since a fault seldom strikes one layer
         with applied(attempt.plans, self, self._run) as call:
             yield call
 

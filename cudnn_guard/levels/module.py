@@ -18,7 +18,7 @@ from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.fault import Fault, drop_tensors
 from cudnn_guard.engine.in_model import run_in_model
-from cudnn_guard.engine.plan import Call, Plan, Rank, applied
+from cudnn_guard.engine.plan import Call, Plan, Priority, applied
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.state import device_memory, graphs, tensors, trees
@@ -71,9 +71,9 @@ class ModelTarget(Target):
     def check(self, fault: Fault) -> None:
         self.call.check_repeatable()
 
-    def ceiling(self, fault: Fault) -> Rank | None:
+    def ceiling(self, fault: Fault) -> Priority | None:
         steps = self.scope.repeatable_steps() if fault.kind is not FaultKind.CUDNN else ()
-        return min((rank for step in steps if (rank := step.best_rank(fault))), default=None)
+        return min((priority for step in steps if (priority := step.best_priority(fault))), default=None)
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:

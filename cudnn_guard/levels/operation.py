@@ -15,12 +15,12 @@ from torch.nn import Module, Parameter
 from cudnn_guard import torch_private
 from cudnn_guard.checks import comparison, known_bugs
 from cudnn_guard.checks import operation as checks
-from cudnn_guard.checks.schedule import Visit
+from cudnn_guard.checks.schedule import CheckedPass
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, plan, retry
 from cudnn_guard.engine.best_effort import best_effort, unseen
 from cudnn_guard.engine.fault import Fault
-from cudnn_guard.engine.plan import Plan, Rank
+from cudnn_guard.engine.plan import Plan, Priority
 from cudnn_guard.engine.scope import Scope, thread_state
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels import warmup
@@ -30,7 +30,7 @@ from cudnn_guard.ops.operation import Op
 from cudnn_guard.ops.saves import HeldSaves
 from cudnn_guard.state.errors import NotApplicable
 
-_BEFORE_THE_MODEL: Rank = (False, 1.1)  # a model's plans also free what the other layers keep for backward
+_BEFORE_THE_MODEL: Priority = (False, 1.1)  # a model's plans also free what the other layers keep for backward
 
 
 class OpTarget(Target):
@@ -65,14 +65,14 @@ class OpTarget(Target):
         """Whether saved-tensor hooks see it. A recomputation must then save what the forward pass saved."""
         return self.op.phase == "forward" and torch.is_grad_enabled() and torch_private.saves_are_hooked()
 
-    def run(self, visit: Visit | None = None) -> Any:
+    def run(self, this_pass: CheckedPass | None = None) -> Any:
         hooks = torch_private.saved_tensor_hooks() if self.op.phase == "forward" else None
         self._saves = HeldSaves(hooks) if hooks else None
         plans = cache.plans_for(self) if id(self.owner) in cache.owners or self.scope.imposed else ()
-        if checks.may_be_due(self.op, self.scope, visit) and _uses_cudnn(plans):
+        if checks.may_be_due(self.op, self.scope, this_pass) and _uses_cudnn(plans):
             owner, layer = self.scope.site if self.model is None else self.model, (id(self.owner), self.key)
             self._check = best_effort(
-                "planning a check", checks.due, self.op, self.call, self.scope, owner, layer, visit
+                "planning a check", checks.due, self.op, self.call, self.scope, owner, layer, this_pass
             )
         if plans and (fault := self.scope.retrying) is not None and fault.operation.call is None:
             self._stand_for(fault)
@@ -107,7 +107,7 @@ class OpTarget(Target):
                 "activation checkpointing has seen the failed operation, which cannot run again by itself"
             )
 
-    def ceiling(self, fault: Fault) -> Rank | None:
+    def ceiling(self, fault: Fault) -> Priority | None:
         call = thread_state.call
         return _BEFORE_THE_MODEL if fault.kind is FaultKind.MEMORY and call and call.is_repeatable() else None
 

@@ -20,7 +20,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache
 from cudnn_guard.engine.fault import Fault
-from cudnn_guard.engine.plan import Call, Plan, Rank, applied_to_backward
+from cudnn_guard.engine.plan import Call, Plan, Priority, applied_to_backward
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Attempt
 from cudnn_guard.levels.module import ModelTarget
@@ -32,9 +32,10 @@ from cudnn_guard.state.errors import NotApplicable, SideEffect
 from cudnn_guard.state.graphs import Edge, Region
 from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.output_grads import OutputGradHook, output_edges
+from cudnn_guard.torch_private import interception
 
 _DIFFERS = "the model's second forward pass gave another output than the first"
-_ONLY_EXACT: Rank = (True, 0.0)
+_ONLY_EXACT: Priority = (True, 0.0)
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "distributed")
 
 
@@ -98,7 +99,7 @@ class BackwardTarget(ModelTarget):
             raise NotApplicable("a tensor that was kept from inside the model waits for its gradient")
         self._parts = parts
 
-    def ceiling(self, fault: Fault) -> Rank | None:
+    def ceiling(self, fault: Fault) -> Priority | None:
         """The loss has seen this forward pass, so no plan may change it."""
         return min(super().ceiling(fault) or _ONLY_EXACT, _ONLY_EXACT)
 
@@ -170,7 +171,7 @@ class BackwardTarget(ModelTarget):
         if unfinished := [leaf for key, leaf in leaves.items() if key not in finished and leaf.requires_grad]:
             roots, seeds = [outputs[place] for place in places], [grads[place] for place in places]
             # The hooks on the first outputs, such as Lightning Fabric's, have had their turn at these gradients.
-            with torch_private.intercepting_ops(self.guards_ops), torch_private.gradient_hooks_muted(roots):
+            with interception.intercepting_ops(self.guards_ops), torch_private.gradient_hooks_muted(roots):
                 torch.autograd.backward(roots, seeds, backward.keep_graph, inputs=unfinished)
         if backward.ddp is not None and not torch_private.has_finished_reduction(backward.ddp.wrapper):
             raise NotApplicable("DDP did not finish reducing the gradients")

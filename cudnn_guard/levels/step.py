@@ -16,7 +16,7 @@ from cudnn_guard.checks.finite import NonFinite
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache, escalation, retry
 from cudnn_guard.engine.fault import Fault, WrongValues
-from cudnn_guard.engine.plan import Call, Plan, Rank, applied
+from cudnn_guard.engine.plan import Call, Plan, Priority, applied
 from cudnn_guard.engine.scope import Scope, StepObserver
 from cudnn_guard.engine.settings import SplitOptions
 from cudnn_guard.engine.target import Address, Attempt, Target
@@ -166,12 +166,12 @@ class StepTarget(Target):
     def check(self, fault: Fault | None = None) -> None:
         self.record.check()
 
-    def best_rank(self, fault: Fault) -> Rank | None:
+    def best_priority(self, fault: Fault) -> Priority | None:
         """The best priority among the plans that only a step has."""
         if self.history.split_options is None or (self.is_repeating and self.observer is self.record):
             return None
         plans = (plan for plan in retry.allowed_plans(fault, self) if plan.by_shape and not plan.per_model)
-        return min((plan.rank for plan in plans), default=None)
+        return min((plan.priority for plan in plans), default=None)
 
     @contextlib.contextmanager
     def rerun(self, attempt: Attempt) -> Iterator[Call]:

@@ -44,6 +44,8 @@ _DOING = "looking after host memory"
 
 
 class _ThreadState(threading.local):
+    """Where one thread is in its step."""
+
     def __init__(self) -> None:
         self.trained: dict[int, weakref.ref[Module]] = {}  # the models that have recorded a graph since backward
 
@@ -148,7 +150,7 @@ def before_update(optimizer: Optimizer) -> None:
     if forward_pass.passes:
         forward_pass.before_update(optimizer)
     if reclaim.gpus:
-        optimizer_step.begin()
+        optimizer_step.chunking.begin()
 
 
 def after_update(scope: Scope) -> None:
@@ -196,7 +198,7 @@ def _after_model(target: ModelTarget, was_full: bool) -> None:
 
 
 def _after_update(scope: Scope) -> None:
-    optimizer_step.has_overflowed |= not _is_in_a_step(scope) and overflow.pending_bytes() > 0
+    optimizer_step.chunking.has_overflowed |= not _is_in_a_step(scope) and overflow.pending_bytes() > 0
     if _without_a_model.get(scope.site):
         forward_pass.end_open()
         reclaim.look(may_move=scope.settings.host_limit != 0)

@@ -11,6 +11,7 @@ import math
 import os
 import threading
 import weakref
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ from cudnn_guard.memory.rates import Rates
 from cudnn_guard.memory.recorder import Recorder
 from cudnn_guard.memory.replay import Value
 from cudnn_guard.memory.saved import KeptTensor, SavedStorage, SavedTensor, SavedTensors, unpack
+from cudnn_guard.torch_private import patches
 
 _SLACK = 0.04  # of what is saved, so that a pass fails only a few times
 _RECENT = 12  # saved tensors; the program lets go of most soon, so the others are looked at less often
@@ -54,8 +56,6 @@ class _Open(threading.local):
 opened = _Open()
 passes: list[weakref.ref[ForwardPass]] = []  # whose graphs live, the oldest first
 _lock = threading.Lock()
-_patches = contextlib.ExitStack()
-_open_count = 0
 
 
 class ForwardPass(SavedTensors):
@@ -99,21 +99,18 @@ class ForwardPass(SavedTensors):
         watch: torch_private.DispatchMode | None,
         around: contextlib.AbstractContextManager[None] | None = None,
     ) -> None:
-        global _open_count
         end_open()
         with _lock:
             passes[:] = [*(ref for ref in passes if ref() not in (None, self)), weakref.ref(self)]
-            _open_count += 1
-            if _open_count == 1:
-                _patches.enter_context(torch_private.modes_may_end_anywhere())
-                if torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
-                    _patches.enter_context(torch_private.before_hooks_are_forbidden(_remove_open_hooks))
+        self._stack.enter_context(patches.modes_may_end_anywhere)
+        if torch_private.CAN_READ_SAVED_TENSOR_HOOKS:
+            self._stack.enter_context(_giving_way_to_transforms)
         opened.current, self.scope = self, scope
         self._recorder.is_recording, self._recorder.owner = self._records, self
         self._modes = [*([self._recorder] if self._sees_ops else ()), *([watch] if watch else ())]
         if self._modes:
             self.has_had_modes = True
-            self._stack.enter_context(torch_private.eager_stance())
+            self._stack.enter_context(patches.eager_stance())
         if around is not None:
             self._stack.enter_context(around)
         for mode in self._modes:  # each goes beneath the one before
@@ -123,12 +120,11 @@ class ForwardPass(SavedTensors):
 
     def add_mode(self, mode: torch_private.DispatchMode) -> None:
         """For the rest of the pass."""
-        self._stack.enter_context(torch_private.eager_stance())
+        self._stack.enter_context(patches.eager_stance())
         self._modes.append(mode)
         mode.insert()
 
     def end(self, settles: bool = True) -> None:
-        global _open_count
         if opened.current is not self:
             return
         opened.current = self.scope = None
@@ -142,10 +138,6 @@ class ForwardPass(SavedTensors):
         finally:
             self.is_growing = False
             self._stack.close()
-            with _lock:
-                _open_count -= 1
-                if not _open_count:
-                    _patches.close()
 
     def settle(self) -> None:
         """The model's part of the pass has ended, or all of it."""
@@ -401,6 +393,9 @@ def before_update(optimizer: Optimizer) -> None:
 def _remove_open_hooks() -> None:
     if opened.current is not None:
         opened.current._remove_hooks()
+
+
+_giving_way_to_transforms = patches.SharedPatch(partial(patches.before_hooks_are_forbidden, _remove_open_hooks))
 
 
 def _in_forked_child() -> None:

@@ -15,10 +15,12 @@ from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
 from cudnn_guard.memory import chunks, reserve, watch, workspace
 from cudnn_guard.memory.budget import Budget
-from cudnn_guard.torch_private import AtenOp
+from cudnn_guard.torch_private import AtenOp, interception, patches
 
 
 class _ThreadState(threading.local):
+    """How often one thread has switched the kernels on."""
+
     users = 0
     budget: Budget | None = None  # of the pass that this thread is in
 
@@ -36,28 +38,28 @@ def switched_on(budget: Budget | None = None) -> Iterator[None]:
         yield
         return
     _thread.users, _thread.budget = _thread.users + 1, budget or _thread.budget
-    torch_private.intercept_indices(True)
+    interception.intercept_indices(True)
     try:
         yield
     finally:
         _thread.users, _thread.budget = _thread.users - 1, None if budget else _thread.budget
         if not (_thread.users or any(s.settings.check_indices or s.settings.rescuers for s in list(open_scopes))):
-            torch_private.intercept_indices(False)
+            interception.intercept_indices(False)
 
 
 def in_compiled_code() -> contextlib.AbstractContextManager[None]:
     """Dynamo would compile anew for a dispatch key, so that is on only where compiled code calls a library."""
-    return torch_private.around_extern_kernels(switched_on)
+    return patches.around_extern_kernels(switched_on)
 
 
 @cache
 def _add_kernels() -> bool:
-    if not torch_private.claim_index_key():
+    if not interception.claim_index_key():
         return False
     for op in workspace.READ_MANY_TIMES:
-        torch_private.add_kernel(op, partial(_with_operands_on_the_gpu, op), for_indices=True)
+        interception.add_kernel(op, partial(_with_operands_on_the_gpu, op), for_indices=True)
     for op, kernel in chunks.KERNELS.items():
-        torch_private.add_kernel(op, partial(_in_chunks, kernel), for_indices=True, is_last=True)
+        interception.add_kernel(op, partial(_in_chunks, kernel), for_indices=True, is_last=True)
     return True
 
 

@@ -55,6 +55,8 @@ class Use(enum.IntEnum):
 
 
 class Movable(NamedTuple):
+    """A storage that may move."""
+
     storage: UntypedStorage
     use: Use
 

@@ -15,41 +15,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.environment import health
 from cudnn_guard.memory import reserve, saved
 from cudnn_guard.state import tensors
+from cudnn_guard.torch_private import patches
 
 Group = tuple[list[list[Any]], list[int]]  # weights, gradients and each kind of state; and where they came from
 
 _GRADS = 1  # which are read in place, since some steps change them
 _CHUNKS_AT_ONCE = 3
 
-_lock = threading.Lock()
-_patch: contextlib.ExitStack | None = None
-has_overflowed = False  # whether a step has needed host memory for its temporaries
+
+class _Chunking:
+    """The process's switch for this."""
+
+    has_overflowed = False  # whether a step has needed host memory for its temporaries
+
+    def __init__(self) -> None:
+        self._lock, self._patch = threading.Lock(), list[contextlib.ExitStack]()
+
+    def begin(self) -> None:
+        """From now on, until `end`."""
+        with self._lock:
+            if not self._patch:
+                self._patch.append(contextlib.ExitStack())
+                self._patch[0].enter_context(patches.regrouping_optimizer_tensors(_regroup))
+
+    def end(self) -> None:
+        with self._lock:
+            if self._patch:
+                self._patch.pop().close()
 
 
-def begin() -> None:
-    """From now on, until `end`."""
-    global _patch
-    with _lock:
-        if _patch is None:
-            _patch = contextlib.ExitStack()
-            _patch.enter_context(torch_private.regrouping_optimizer_tensors(_regroup))
-
-
-def end() -> None:
-    global _patch
-    with _lock:
-        if _patch is not None:
-            _patch.close()
-        _patch = None
+chunking = _Chunking()
 
 
 def _regroup(groups: dict[Any, Group]) -> Any:
-    is_short = has_overflowed or fallback.on_host()
+    is_short = chunking.has_overflowed or fallback.on_host()
     return _Chunks(groups) if is_short and not health.is_capturing() else groups
 
 

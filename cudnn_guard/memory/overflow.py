@@ -7,7 +7,7 @@ import threading
 import time
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from cudnn_guard.memory.slowdown import describe_size
 from cudnn_guard.reporting import call_site
 from cudnn_guard.reporting.call_site import CallSite
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
+from cudnn_guard.torch_private import module_calls
 
 _MESSAGE = "CUDA out of memory. What did not fit went to host memory."
 _PATIENCE = 1.0  # seconds, for a thread to report its own overflow
@@ -53,25 +54,33 @@ class _WentOn(Plan[Target]):
 
 
 pending: dict[int, _Overflow] = {}  # by thread
-_told: WeakIdDict[dict[object, _WentOn]] = WeakIdDict()  # by the guard's site
-_latest: _WentOn | None = None
-_is_noticing = False
+
+
+@dataclass
+class _State:
+    """What has been said of overflows."""
+
+    told: WeakIdDict[dict[object, _WentOn]] = field(default_factory=WeakIdDict)  # by the guard's site
+    latest: _WentOn | None = None
+    is_noticing: bool = False
+
+
+_state = _State()
 
 
 def notice() -> None:
     """Soon after an overflow, in the middle of the user's code. A model call or a backward pass reports at its end."""
-    global _is_noticing
     _collect()
     if threading.get_ident() in pending and handlers.shrinks_its_batch():
         del pending[threading.get_ident()]
         raise torch.cuda.OutOfMemoryError("CUDA out of memory. The program's search for a batch size gets no more.")
-    if not _is_noticing:
+    if not _state.is_noticing:
         try:
-            _is_noticing = True
+            _state.is_noticing = True
             unseen("making room for kernels", _make_room)
             unseen("reporting an overflow", _report_idle_threads)
         finally:
-            _is_noticing = False
+            _state.is_noticing = False
 
 
 def notice_elsewhere() -> None:
@@ -104,9 +113,9 @@ def tell(current: Scope, model: Module | None = None, training: bool | None = No
 
 def remind(current: Scope) -> None:
     """Let a guard hear of an earlier overflow, since it works with what that has left in host memory."""
-    if _latest is not None and current.settings.host_limit != 0:
-        own = list((_told.get(current.site) or {}).values())
-        report.repeat(own[-1] if own else _latest, current, even_if_exact=True)
+    if _state.latest is not None and current.settings.host_limit != 0:
+        own = list((_state.told.get(current.site) or {}).values())
+        report.repeat(own[-1] if own else _state.latest, current, even_if_exact=True)
 
 
 def answer(
@@ -169,7 +178,7 @@ def _report_idle_threads() -> None:
                 scopes = list(scope.open_scopes)
                 current = next((each for each in reversed(scopes) if each.thread == thread), next(iter(scopes), None))
                 stack = traceback.walk_stack(frames[thread]) if thread in frames else ()
-                is_busy = any(frame.f_code is torch_private.MODULE_CALL_CODE for frame, _ in stack)
+                is_busy = any(frame.f_code is module_calls.MODULE_CALL_CODE for frame, _ in stack)
             if current is not None and not (is_busy or current.in_backward):
                 _report(thread, current, None, None)
             if thread not in frames:
@@ -180,12 +189,11 @@ def _report_idle_threads() -> None:
 
 def _report(thread: int, current: Scope, model: Module | None, training: bool | None) -> None:
     """A guard hears once of each model and of each place."""
-    global _latest
     overflow = pending.get(thread)
     if overflow is None or overflow.is_reported:
         return
     overflow.is_reported, site = True, overflow.site or call_site.current()
-    told = _told.setdefault(current.site, dict)
+    told = _state.told.setdefault(current.site, dict)
     keys = (site,) if model is None else (id(model), site)
     for earlier in filter(None, map(told.get, keys)):
         if all(any(each is earlier.incident for each in heard) for heard in current.incident_lists):
@@ -197,13 +205,13 @@ def _report(thread: int, current: Scope, model: Module | None, training: bool | 
         action=f"The GPU was full{place}, so the program went on with {amount} host memory, which is slower."
     )
     for key in keys:
-        _latest = put_bounded(told, key, plan)
+        _state.latest = put_bounded(told, key, plan)
     with call_site.at(site):
         report.report(_fault(overflow, current, model, training), plan)
 
 
 def _fault(overflow: _Overflow, current: Scope, model: Module | None, training: bool | None) -> Fault:
-    fault = Fault(torch.cuda.OutOfMemoryError(_MESSAGE), FaultKind.MEMORY, current.audience(), [])
+    fault = Fault(torch.cuda.OutOfMemoryError(_MESSAGE), FaultKind.MEMORY, current.report_context(), [])
     fault.overflowed, fault.missing, fault.training = True, overflow.nbytes, training
     if model is not None:
         fault.blame(model, model)

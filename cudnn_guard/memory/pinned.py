@@ -38,29 +38,35 @@ class _Buffer:
     used_at: float = field(default_factory=time.monotonic)
 
 
+@dataclass
+class _Pool:
+    """The buffers of the process. Pinning one anew would take longer than the copy."""
+
+    buffers: list[_Buffer] = field(default_factory=list)  # by size
+    most_lent: int = 0  # bytes
+    used_at: float = 0.0  # when a buffer was last asked for
+
+
 _SIZE = attrgetter("size")
-_buffers: list[_Buffer] = []  # by size; pinning one anew would take longer than the copy
 _lock = threading.RLock()
-_most_lent = 0
-used_at = 0.0  # when a buffer was last asked for
+pool = _Pool()
 
 
 def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> Tensor | None:
     """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
-    global _most_lent, used_at
     with _lock:
-        used_at = time.monotonic()
+        pool.used_at = time.monotonic()
         if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
             drop_spare()
-        for each in _buffers[bisect_left(_buffers, size, key=_SIZE) :]:
+        for each in pool.buffers[bisect_left(pool.buffers, size, key=_SIZE) :]:
             if each.size <= 2 * size and each.borrower() is None and each.device == device:
-                each.borrower, each.used_at = weakref.ref(borrower), used_at
+                each.borrower, each.used_at = weakref.ref(borrower), pool.used_at
                 return each.tensor[:size]
-        spare = [each for each in _buffers if each.borrower() is None]
+        spare = [each for each in pool.buffers if each.borrower() is None]
         spare_bytes = _bytes_of(spare)
-        _most_lent = max(_most_lent, _bytes_of(_buffers) - spare_bytes + size)
+        pool.most_lent = max(pool.most_lent, _bytes_of(pool.buffers) - spare_bytes + size)
         room = fallback.room(limit)
-        if room < size or spare_bytes > 2 * _most_lent:  # where shapes keep changing, spares pile up
+        if room < size or spare_bytes > 2 * pool.most_lent:  # where shapes keep changing, spares pile up
             drop_spare()
             fallback.drop_spare()
             room = fallback.room(limit)
@@ -68,15 +74,15 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
         length = int(_GROWTH * size) if is_growing and room > _GROWTH * size else size
         if room < size or (tensor := _pin(length, device)) is None:
             return None
-        insort(_buffers, _Buffer(tensor, length, device, weakref.ref(borrower)), key=_SIZE)
+        insort(pool.buffers, _Buffer(tensor, length, device, weakref.ref(borrower)), key=_SIZE)
         fallback.count_buffers(length)
         return tensor[:size]
 
 
 def drop_spare(used_before: float = math.inf) -> None:
     with _lock:
-        for each in [each for each in _buffers if each.used_at < used_before and each.borrower() is None]:
-            _buffers.remove(each)
+        for each in [each for each in pool.buffers if each.used_at < used_before and each.borrower() is None]:
+            pool.buffers.remove(each)
             fallback.count_buffers(-each.size)
             if each.device.type == "cuda":
                 with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork

@@ -78,6 +78,8 @@ class _Gpu:
 
 @dataclass
 class _State:
+    """What is known of all GPUs together."""
+
     gpus: dict[torch.device, _Gpu] = field(default_factory=dict)
     moves: int = 0
     calm_looks: int = 0
@@ -120,7 +122,7 @@ def held_on(device: torch.device) -> float:
 
 def note_use() -> None:
     _state.calm_looks, _state.used_at = 0, time.monotonic()
-    optimizer_step.begin()
+    optimizer_step.chunking.begin()
     for device in fallback.overflowed_devices():
         gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device))
         gpu.is_dirty = gpu.is_unarranged = True
@@ -137,7 +139,7 @@ def want_room(device: torch.device, work: float, for_collected: float) -> None:
     """The optimizer's state and collected outputs are cheaper to give up than saved tensors, for so much work."""
     gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device, is_dirty=False, is_unarranged=False))
     gpu.work, gpu.collected = max(gpu.work, work), for_collected
-    optimizer_step.begin()
+    optimizer_step.chunking.begin()
 
 
 def note_call(model: Module) -> None:
@@ -160,7 +162,7 @@ def look(may_move: bool = False) -> None:
         reserve.release_unused()
         if _state.calm_looks < _CALM_LOOKS:
             return
-        if fallback.on_host() or pinned.used_at > _state.times[0]:  # unpinning is slow, and so is pinning again
+        if fallback.on_host() or pinned.pool.used_at > _state.times[0]:  # unpinning is slow, and so is pinning again
             pinned.drop_spare(used_before=min(_state.times[0], time.monotonic() - _STALE))
             if time.monotonic() > _state.used_at + _STALE:
                 fallback.drop_spare()
@@ -190,7 +192,7 @@ def after_the_last_guard() -> None:
     state, now = _state, time.monotonic()
     reserve.release()
     saved.end_abandoned_copies()
-    optimizer_step.end()
+    optimizer_step.chunking.end()
     if not health.is_capturing() and (state.plugs or any(gpu.is_dirty for gpu in list(gpus.values()))):
         with _lock:
             _flush(plugs=False)
@@ -323,7 +325,7 @@ def _let_go() -> None:
     if not fallback.on_host():
         gpus.clear()
         movable.calls.entries.clear()
-        optimizer_step.has_overflowed = False
+        optimizer_step.chunking.has_overflowed = False
 
 
 def _drop_spare() -> None:

@@ -21,7 +21,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine.fault import recognise
 from cudnn_guard.memory.planner import Cost
-from cudnn_guard.torch_private import AtenOp
+from cudnn_guard.torch_private import AtenOp, interception
 
 SMALLEST = {"cuda": 2**18, "cpu": 2**8}  # bytes; less is not worth a recipe or a copy
 
@@ -115,7 +115,7 @@ class Call:
         except RuntimeError as error:
             if self.is_in_place or recognise(error) is not FaultKind.CUDNN:
                 raise
-        with torch_private.intercepting_ops(True):  # so that it is cured as any other operation is
+        with interception.intercepting_ops(True):  # so that it is cured as any other operation is
             return self.op(*args, **self.kwargs)
 
 
@@ -128,7 +128,7 @@ def replay(value: Value, on_made: Callable[[Value], None]) -> None:
             calls[call.number] = call
             stack += [each for each in call.inputs if each.data is None]
     del call
-    with torch.set_grad_enabled(False), torch_private.without_autocast(), torch_private.intercepting_ops(False):
+    with torch.set_grad_enabled(False), torch_private.without_autocast(), interception.intercepting_ops(False):
         for number in sorted(calls):
             for made in calls.pop(number).run():
                 on_made(made)

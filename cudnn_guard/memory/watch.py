@@ -28,7 +28,7 @@ from cudnn_guard.memory.budget import Budget
 from cudnn_guard.state import device_memory, tensors, trees
 from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
 from cudnn_guard.state.rng import RandomState
-from cudnn_guard.torch_private import AtenOp
+from cudnn_guard.torch_private import AtenOp, patches
 
 Kernel = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -98,7 +98,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with torch_private.eager_stance():
+        with patches.eager_stance():
             try:
                 self.insert()
                 yield

@@ -37,13 +37,6 @@ class Reduced(enum.IntEnum):
     STATISTIC = 3
 
 
-class Check(enum.IntEnum):
-    """How each call in micro-batches has to be checked."""
-
-    NONE = 0
-    ALWAYS = 1  # against a second run, in which each row has other neighbours
-
-
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm", "mv", "dot")
 _SCATTERED_SUMS = ("index_add", "scatter_add", "scatter_reduce")
 _REDUCTIONS = {
@@ -77,7 +70,7 @@ class AcrossRows:
     def __init__(self, sites: frozenset[Site] = frozenset()) -> None:
         self.extents: defaultdict[Site, set[float]] = defaultdict(set)
         self.items = 0  # values that Python has read, or that have decided a shape
-        self.check = Check.NONE
+        self.is_in_doubt = False  # whether each call must be compared with one in which its rows have other neighbours
         self._sites = sites
         self._reduced: dict[int, Reduced] = {}  # by storage
 
@@ -95,7 +88,7 @@ class AcrossRows:
                 return
             self.items += args[0].numel() if selects else 1
         if name == torch_private.PACK_SEQUENCE:  # which trims to the longest row
-            self.check = Check.ALWAYS
+            self.is_in_doubt = True
         kind = self._inherited(op, name, args, kwargs) if self._reduced else 0
         if (extent := _extent(op, name, args, kwargs, result)) is not None:
             width = args[-1].shape[-1] if name in _PRODUCTS else None  # tells the layers of a `Sequential` apart
@@ -106,7 +99,7 @@ class AcrossRows:
                 counts = name in ("sum", *_SCATTERED_SUMS) and not args[0].is_floating_point()
                 own, result = Reduced.COUNT if counts else _REDUCTIONS[name], result[1] if name == "sort" else result
                 kind = max(kind, own)
-                self.check = max(self.check, Check.ALWAYS if own is Reduced.STATISTIC else Check.NONE)
+                self.is_in_doubt |= own is Reduced.STATISTIC
         for key in tensors.storages(trees.tensors(result)) if kind or self._reduced else ():
             if kind:
                 self._reduced[key] = Reduced(kind)

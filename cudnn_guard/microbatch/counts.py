@@ -28,7 +28,7 @@ class Counted(Plan[TargetT]):
     def resized(self, growth: float) -> Plan[TargetT] | None:
         """An inexact plan is only for a call that has failed without it."""
         count = math.ceil(self.count * min(growth, max(1.0, growth / _SLACK)))
-        if growth < _LEAST_GROWTH or count < 2 or self.rank[0] or self.refused:
+        if growth < _LEAST_GROWTH or count < 2 or self.priority[0] or self.refused:
             return None
         if count != self.count and count not in self._resized:
             self._resized[count] = replace(self, count=count, caveats=[])

@@ -27,10 +27,9 @@ from cudnn_guard.engine.plan import Call, Plan, applied
 from cudnn_guard.engine.scope import SavedScope, Scope
 from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import dry_run_backward
-from cudnn_guard.microbatch import batch_dims, counts, filled, headroom, probe_run
-from cudnn_guard.microbatch.across_rows import Check
+from cudnn_guard.microbatch import batch_dims, counts, headroom, mutated_args, probe_run
 from cudnn_guard.microbatch.grad_sums import GradSums
-from cudnn_guard.microbatch.probe import Verdict
+from cudnn_guard.microbatch.probe import SplitSpec
 from cudnn_guard.microbatch.running_stats import RunningStats
 from cudnn_guard.microbatch.verification import Verifier
 from cudnn_guard.state import device_memory, graphs, tensors, trees
@@ -40,6 +39,7 @@ from cudnn_guard.state.module_index import index_of
 from cudnn_guard.state.rng import RandomState
 from cudnn_guard.state.rollback import Rollback
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.torch_private import interception
 
 Gradients = Sequence[Tensor | None]
 Graph = tuple[list[Tensor], list[Tensor]]  # a micro-batch's inputs and outputs
@@ -61,11 +61,11 @@ class MicroBatchCall:
     """One call of a module, from its forward pass to its backward pass."""
 
     def __init__(
-        self, module: Module, run: Callable[..., Any], verdict: Verdict, count: int, scope: Scope, owner: Owner
+        self, module: Module, run: Callable[..., Any], spec: SplitSpec, count: int, scope: Scope, owner: Owner
     ) -> None:
-        self.module, self._run, self.verdict, self.owner = module, run, verdict, owner
-        self.parts = batch_dims.divide(verdict.batch, count)
-        self._saved_scope, self._guards_ops = SavedScope(scope), torch_private.ops_are_intercepted()
+        self.module, self._run, self.spec, self.owner = module, run, spec, owner
+        self.parts = batch_dims.divide(spec.batch, count)
+        self._saved_scope, self._guards_ops = SavedScope(scope), interception.ops_are_intercepted()
         self.rollback = Rollback.of(index_of(module, fresh=True))
         self._randoms = {0: RandomState.capture()}  # by a micro-batch's first row
         self._stats: headroom.AllocatorStats | None = None  # at the end of forward
@@ -76,24 +76,24 @@ class MicroBatchCall:
 
     def forward(self, arguments: Arguments, first_use: bool) -> Any:
         """Run the micro-batches. At the `first_use` one also runs backward, so that too large a size fails here."""
-        filled.check_apart(arguments, self.verdict.filled, self.rollback.snapshot)
-        return filled.write_back(arguments, self.verdict.filled, self._forward(arguments, first_use))
+        mutated_args.check_apart(arguments, self.spec.mutated, self.rollback.snapshot)
+        return mutated_args.write_back(arguments, self.spec.mutated, self._forward(arguments, first_use))
 
     def _forward(self, arguments: Arguments, first_use: bool) -> Any:
         device_memory.dispensable.entries.clear()  # an earlier call's graph has the room that these need
         torch.clear_autocast_cache()  # its casts are nodes of an earlier call's graph
-        verdict, statistics = self.verdict, RunningStats([self.rollback.snapshot.index])
+        spec, statistics = self.spec, RunningStats([self.rollback.snapshot.index])
         inputs = trees.tensors(arguments)
         self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
-        self._input_spans = list(batch_dims.spans(arguments, verdict.inputs))
-        verifier = Verifier(verdict, self.rollback)
+        self._input_spans = list(batch_dims.spans(arguments, spec.inputs))
+        verifier = Verifier(spec, self.rollback)
         whole: Any = None
         leaves: dict[int, Tensor] = {}
         learns: list[bool] = []
         for rows in self.parts:
             output, found, flags = self._forward_part(arguments, rows, first_use, verifier)
             verifier.see_output(output)
-            whole = batch_dims.insert(whole, output, verdict.outputs, rows, verdict.batch)
+            whole = batch_dims.insert(whole, output, spec.outputs, rows, spec.batch)
             del output
             leaves.update(found)
             learns += flags
@@ -103,7 +103,7 @@ class MicroBatchCall:
         self._stats = self._stats and headroom.read(self._stats.device)  # what that has allocated is not the loss's
         if not any(learns):
             return whole
-        self._output_spans = list(batch_dims.spans(whole, verdict.outputs))
+        self._output_spans = list(batch_dims.spans(whole, spec.outputs))
         self._learns = self._whole_flags(learns)
         joined = iter(_Function.apply(self, trees.tensors(whole), *inputs, *leaves.values()))  # type: ignore[no-untyped-call]
         return trees.map_tensors(lambda _: next(joined), whole)
@@ -122,7 +122,7 @@ class MicroBatchCall:
         if leaves := graphs.leaves_of(outputs):
             self._samples.update({rows: Sample(outputs[0])} if tensors.is_plain(outputs[0]) else {})
             if first_use and not rows.start:
-                dry_run_backward(outputs, list(leaves.values()), self.verdict.batch / len(rows), summed=True)
+                dry_run_backward(outputs, list(leaves.values()), self.spec.batch / len(rows), summed=True)
             if rows == self.parts[-1]:
                 self._stats = headroom.read_for((*outputs, *leaves.values()))
                 if self._may_keep and not first_use and self._stats and self.owner.headroom.allows(self._stats):
@@ -132,7 +132,7 @@ class MicroBatchCall:
         return trees.map_tensors(Tensor.detach, output), leaves, [tensor.requires_grad for tensor in outputs]
 
     def _prepare(self, arguments: Arguments, rows: Sequence[int]) -> Call:
-        part = batch_dims.select(arguments, self.verdict.inputs, rows, self.verdict.batch)
+        part = batch_dims.select(arguments, self.spec.inputs, rows, self.spec.batch)
         self._rewind(0)
         return lambda: trees.map_tensors(Tensor.detach, self._call(part))
 
@@ -146,13 +146,13 @@ class MicroBatchCall:
         return whole
 
     def _select(self, arguments: Arguments, rows: range, attached: bool) -> tuple[Arguments, list[Tensor]]:
-        part = batch_dims.select(arguments, self.verdict.inputs, rows, self.verdict.batch)
+        part = batch_dims.select(arguments, self.spec.inputs, rows, self.spec.batch)
         part = trees.map_tensors(partial(_alias, attached=attached), part)
         return part, trees.tensors(part)
 
     def _rewind(self, first_row: int) -> None:
         if other := self.rollback.restore(random=False):  # then it changes nothing, unless that thread is a new one
-            if self._was_alone and (any(self.rollback.snapshot.changes()) or self.verdict.draws):
+            if self._was_alone and (any(self.rollback.snapshot.changes()) or self.spec.draws):
                 self.is_repeatable = False
                 raise torch.cuda.OutOfMemoryError(f"CUDA out of memory, and {other}.")
             return
@@ -165,14 +165,14 @@ class MicroBatchCall:
         self._randoms[first_row].restore()  # in forward too: only then does cuDNN seed an RNN's dropout anew
 
     def _call(self, part: Arguments, guards_ops: bool = False) -> Any:
-        part = filled.with_copies(part, self.verdict.filled)
+        part = mutated_args.with_copies(part, self.spec.mutated)
         return run_in_model(self._run, part, guards_ops=self._guards_ops or guards_ops)
 
     @contextlib.contextmanager
     def _numbers_noted(self) -> Iterator[list[float]]:
         """A small change to a setting may hide in the output's rounding, but not in these."""
         mode = _Numbers()
-        with mode if torch.is_grad_enabled() and not self.verdict.is_compiled else contextlib.nullcontext():
+        with mode if torch.is_grad_enabled() and not self.spec.is_compiled else contextlib.nullcontext():
             yield mode.values
 
     def backward(self, saved: Sequence[Tensor], grads: Gradients) -> Gradients:
@@ -192,7 +192,7 @@ class MicroBatchCall:
     def sum_gradients(self, saved: Sequence[Tensor], grads: Gradients, scope: Scope, count: int) -> Gradients:
         inputs = iter(saved)
         arguments = trees.copy_tree(self._skeleton, lambda _: next(inputs))
-        sums = GradSums(saved, self._input_spans, self.verdict.batch)
+        sums = GradSums(saved, self._input_spans, self.spec.batch)
         with self.rollback.revisiting(arguments), torch_private.gradient_hooks_muted(sums.leaves):
             kept: Graph | None = device_memory.dispensable.get(self)
             device_memory.dispensable.entries.pop(id(self), None)
@@ -200,7 +200,7 @@ class MicroBatchCall:
             if torch.is_grad_enabled() or scope.guards_all_ops or count != len(self.parts):
                 kept = None
             # The last goes first even if it was not kept, so that the sums' rounding does not depend on the room.
-            for rows in reversed(batch_dims.divide(self.verdict.batch, count)):
+            for rows in reversed(batch_dims.divide(self.spec.batch, count)):
                 self._add(kept or self._recompute(arguments, rows, scope), rows, grads, sums)
                 kept = None
         return sums.values
@@ -213,7 +213,7 @@ class MicroBatchCall:
             with self._numbers_noted() as numbers:
                 outputs = trees.tensors(self._call(part, scope.guards_all_ops))
             sample, rounding = self._samples.get(rows), tensors.rounding(outputs[:1])
-            differs = not rows.start and self.verdict.check is Check.NONE and numbers != self._numbers
+            differs = not rows.start and not self.spec.is_in_doubt and numbers != self._numbers
             if differs or (sample is not None and not sample.matches(outputs[0], rounding)):
                 self.is_repeatable = False
                 raise torch.cuda.OutOfMemoryError(_NOT_REPEATED)
@@ -223,7 +223,7 @@ class MicroBatchCall:
         own, outputs = graph
         incoming = [(span, grad) for span, grad in zip(self._output_spans, grads, strict=True) if span.is_in(rows)]
         pairs = [
-            (output, span.of(grad, rows, self.verdict.batch))
+            (output, span.of(grad, rows, self.spec.batch))
             for output, (span, grad) in zip(outputs, incoming, strict=True)
             # An output that is the same for all rows counts once.
             if grad is not None and output.requires_grad and (span != batch_dims.Span() or not rows.start)
@@ -252,7 +252,7 @@ class MicroBatchBackward(Target):
     def rerun(self, attempt: Attempt) -> Iterator[Call]:
         with (
             applied(attempt.plans, self, partial(self.run, len(self.call.parts))) as call,
-            torch_private.intercepting_ops(self.scope.guards_all_ops or torch_private.ops_are_intercepted()),
+            interception.intercepting_ops(self.scope.guards_all_ops or interception.ops_are_intercepted()),
         ):
             yield call
 
@@ -271,12 +271,12 @@ class SmallerMicroBatches(Plan[MicroBatchBackward]):
 
     @classmethod
     def propose(cls, fault: Fault, target: MicroBatchBackward) -> Iterator[SmallerMicroBatches]:
-        verdict, last = target.call.verdict, fault.last(cls)
-        count, most = last.count if last else len(target.call.parts), verdict.most(fault.settings.min_batch)
+        spec, last = target.call.spec, fault.last(cls)
+        count, most = last.count if last else len(target.call.parts), spec.most(fault.settings.min_batch)
         # Batch norm and dropout would not give what the loss has seen.
-        if fault.kind is not FaultKind.CUDNN and count < most and not verdict.caveats:
+        if fault.kind is not FaultKind.CUDNN and count < most and not spec.caveats:
             count = min(counts.more_than(count), most)
-            action = f"Ran backward in {counts.describe(verdict.batch, count)}, as the model will from now on."
+            action = f"Ran backward in {counts.describe(spec.batch, count)}, as the model will from now on."
             yield cls(count, cost=1.1, action=action)
 
     def wrap(self, call: Call, target: MicroBatchBackward) -> Call:

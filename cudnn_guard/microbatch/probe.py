@@ -17,9 +17,9 @@ from cudnn_guard import torch_private
 from cudnn_guard.engine.fault import drop_tensors, recognise
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.microbatch import batch_dims, candidates, shape_trace
-from cudnn_guard.microbatch.across_rows import Check, MixesRows, Site
+from cudnn_guard.microbatch.across_rows import MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import SAME, SAMPLES, BatchDims, Unsplittable
-from cudnn_guard.microbatch.filled import Filled
+from cudnn_guard.microbatch.mutated_args import MutatedArgs
 from cudnn_guard.microbatch.probe_run import ProbeResult, ProbeRunner
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.checksums import are_finite
@@ -28,6 +28,7 @@ from cudnn_guard.state.effects.path import Path
 from cudnn_guard.state.errors import NotApplicable
 from cudnn_guard.state.module_index import training_norms
 from cudnn_guard.state.trees import Arguments
+from cudnn_guard.torch_private import patches
 
 BATCH_NORM = "Batch norm normalises each micro-batch by its own statistics. Its running statistics advance once."
 CHANCE = "Dropout draws other masks than it would for the whole batch."
@@ -37,16 +38,16 @@ _REACH = 4
 
 
 @dataclass
-class Verdict:
+class SplitSpec:
     """How a module can run in micro-batches."""
 
     batch: int
     inputs: BatchDims
     outputs: BatchDims
-    filled: Filled
+    mutated: MutatedArgs
     smallest: int = 1  # rows
     caveats: list[str] = field(default_factory=list)  # how the output would differ, whichever modules are split
-    check: Check = Check.NONE
+    is_in_doubt: bool = False  # then each call is compared with one in which its rows have other neighbours
     saw_graph: bool = False  # the probe may have had no room for one
     reads_values: bool = False  # in Python, which must then find the same in each micro-batch
     draws: bool = False  # from the global generators
@@ -67,8 +68,8 @@ class _WrongGuess(Exception):
     """Raised where the batch does not lie as guessed, or the rows are mixed."""
 
 
-def probe(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
-    """The verdict, or why the module must run whole. `NotApplicable` rules out its children too."""
+def probe(module: Module, arguments: Arguments, scope: Scope) -> SplitSpec | str:
+    """The spec, or why the module must run whole. `NotApplicable` rules out its children too."""
     norms = training_norms(module)
     if ranks.has_peers() and any(isinstance(norm, torch.nn.SyncBatchNorm) for norm in norms):
         raise NotApplicable(
@@ -81,26 +82,26 @@ def probe(module: Module, arguments: Arguments, scope: Scope) -> Verdict | str:
         return "it has backward hooks, which would see a part of the batch"
     try:
         with _conditions(scope):
-            verdict = _search(module, arguments)
-            whole, larger = other_paths(module, arguments, verdict, scope, _REACH * verdict.batch)
+            spec = _search(module, arguments)
+            whole, larger = other_paths(module, arguments, spec, scope, _REACH * spec.batch)
             if whole:
                 return "it runs other code for the whole batch than for a few rows"
-            verdict.reach = 1 if larger else _REACH
+            spec.reach = 1 if larger else _REACH
     except Unsplittable as reason:
         return str(reason)
     except torch.cuda.OutOfMemoryError as error:
         drop_tensors(error)
         return "there is no room to test whether its rows stay apart"
     if norms:
-        verdict.smallest = 2
-        verdict.caveats.insert(0, BATCH_NORM)
-    return verdict
+        spec.smallest = 2
+        spec.caveats.insert(0, BATCH_NORM)
+    return spec
 
 
-def other_paths(module: Module, arguments: Arguments, verdict: Verdict, scope: Scope, *more: int) -> list[bool]:
+def other_paths(module: Module, arguments: Arguments, spec: SplitSpec, scope: Scope, *more: int) -> list[bool]:
     """For the whole batch, and for more numbers of rows: whether they run other code than two rows do."""
     with _conditions(scope):
-        few, *others = shape_trace.trace(module, arguments, verdict.inputs, verdict.batch, (2, verdict.batch, *more))
+        few, *others = shape_trace.trace(module, arguments, spec.inputs, spec.batch, (2, spec.batch, *more))
     return [shape_trace.takes_another_path(few, each) for each in others]
 
 
@@ -109,13 +110,13 @@ def _conditions(scope: Scope) -> Iterator[None]:
     cached = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with scope.changed(dry_run=True), torch_private.eager_stance(), effects.paused():
+        with scope.changed(dry_run=True), patches.eager_stance(), effects.paused():
             yield
     finally:
         torch.set_autocast_cache_enabled(cached)
 
 
-def _search(module: Module, arguments: Arguments) -> Verdict:
+def _search(module: Module, arguments: Arguments) -> SplitSpec:
     runner, reason, too_large, mixed = ProbeRunner(module), None, 0, 0
     for batch, inputs in candidates.candidates(arguments):
         rows = candidates.probe_rows(arguments, inputs, batch)
@@ -136,10 +137,9 @@ def _search(module: Module, arguments: Arguments) -> Verdict:
                     break
         else:
             if _Experiment(runner, arguments, batch, inputs, graph=False).has_room_for(rows[0]) and (
-                verdict := _cropped(runner, arguments, batch, inputs, rows)
-                or _by_shapes(module, arguments, batch, inputs)
+                spec := _cropped(runner, arguments, batch, inputs, rows) or _by_shapes(module, arguments, batch, inputs)
             ):
-                return verdict
+                return spec
             too_large += 1  # or the guess has left the real batch whole
         if too_large + mixed == _MAX_COSTLY_GUESSES:
             break
@@ -150,7 +150,7 @@ def _search(module: Module, arguments: Arguments) -> Verdict:
 
 def _cropped(
     runner: ProbeRunner, arguments: Arguments, batch: int, inputs: BatchDims, rows: list[int]
-) -> Verdict | None:
+) -> SplitSpec | None:
     """For a module that has room for one row only, but takes shorter sequences or smaller images."""
     try:
         return _Experiment(runner, candidates.cropped(arguments, inputs), batch, inputs, graph=False).conduct(rows)
@@ -163,14 +163,14 @@ def _cropped(
         return None
 
 
-def _by_shapes(module: Module, arguments: Arguments, batch: int, inputs: BatchDims) -> Verdict | None:
+def _by_shapes(module: Module, arguments: Arguments, batch: int, inputs: BatchDims) -> SplitSpec | None:
     """For one that has room for one row only, of a fixed size."""
     one, two, three = shape_trace.trace(module, arguments, inputs, batch, (1, 2, 3))
     if not shape_trace.keeps_rows_apart(two, three) or one.output is None or shape_trace.takes_another_path(one, two):
         return None
     with contextlib.suppress(_WrongGuess, Unsplittable, RuntimeError):
         if (outputs := _infer(two.output, one.output, 2)) is not None:
-            return Verdict(batch, inputs, outputs, two.filled, is_compiled=torch_private.compiled_frames() > 0)
+            return SplitSpec(batch, inputs, outputs, two.mutated, is_compiled=torch_private.compiled_frames() > 0)
     return None
 
 
@@ -184,7 +184,7 @@ class _Experiment:
     inputs: BatchDims
     graph: bool
 
-    def conduct(self, rows: list[int]) -> Verdict:
+    def conduct(self, rows: list[int]) -> SplitSpec:
         count = len(rows)
         alone, single = self._run([rows[1]] * count), self._single(rows[1])
         reference = single or self._run([rows[1]] * 2)
@@ -192,10 +192,10 @@ class _Experiment:
         outputs = _infer(together.output, fewer.output, count)
         if outputs is None:
             raise _WrongGuess("no output has a batch dimension")
-        verdict = Verdict(self.batch, self.inputs, outputs, together.filled)
-        verdict.check, verdict.saw_graph = together.across.check, self.graph
-        verdict.is_compiled = self.runner.is_compiled
-        verdict.counters = frozenset(name.strip("`") for name, kept in together.state.items() if _are_numbers(kept))
+        spec = SplitSpec(self.batch, self.inputs, outputs, together.mutated)
+        spec.is_in_doubt, spec.saw_graph = together.across.is_in_doubt, self.graph
+        spec.is_compiled = self.runner.is_compiled
+        spec.counters = frozenset(name.strip("`") for name, kept in together.state.items() if _are_numbers(kept))
         for name, kept in together.state.items():
             if not all(batch_dims.agree(kept, other.state.get(name), SAME) for other in (alone, fewer)):
                 raise Unsplittable(f"it keeps something of the batch in {name}")
@@ -216,13 +216,13 @@ class _Experiment:
             raise Unsplittable("its backward pass mixes the rows' gradients")
         if torch.is_grad_enabled() and not self.graph and not replace(self, graph=True).has_room_for(rows[0]):
             raise NotApplicable("even a single row does not fit, with what it keeps for backward")
-        verdict.smallest = 1 if single and batch_dims.agree(middle, single.output, rounding) else 2
-        verdict.caveats += [CHANCE] if together.saw_chance else []
-        verdict.draws = together.saw_chance or together.draws_in_python
-        verdict.reads_values = together.across.items > 0
+        spec.smallest = 1 if single and batch_dims.agree(middle, single.output, rounding) else 2
+        spec.caveats += [CHANCE] if together.saw_chance else []
+        spec.draws = together.saw_chance or together.draws_in_python
+        spec.reads_values = together.across.items > 0
         if _has_samples(self.inputs) or together.draws_in_python:  # the next draw may mix the rows, as mixup's does
-            verdict.check = Check.ALWAYS
-        return verdict
+            spec.is_in_doubt = True
+        return spec
 
     def has_room_for(self, row: int) -> bool:
         try:

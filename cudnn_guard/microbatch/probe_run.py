@@ -15,7 +15,7 @@ from torch.nn import Module
 from cudnn_guard import torch_private
 from cudnn_guard.microbatch.across_rows import AcrossRows, MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import Unsplittable
-from cudnn_guard.microbatch.filled import Filled, FillWatch
+from cudnn_guard.microbatch.mutated_args import MutatedArgs, MutationWatch
 from cudnn_guard.microbatch.probe_mode import ProbeMode, PythonReads
 from cudnn_guard.microbatch.replica import Replica
 from cudnn_guard.state import graphs, tensors, trees
@@ -42,7 +42,7 @@ class ProbeResult:
     across: AcrossRows
     saw_chance: bool
     draws_in_python: bool
-    filled: Filled
+    mutated: MutatedArgs
 
 
 class ProbeRunner:
@@ -58,9 +58,9 @@ class ProbeRunner:
         finally:
             self.restore()
 
-    def call(self, arguments: Arguments) -> tuple[Any, Filled]:
+    def call(self, arguments: Arguments) -> tuple[Any, MutatedArgs]:
         """The replica's output, under the check for side effects."""
-        watch, restored = FillWatch(arguments), self._rollback.restored()
+        watch, restored = MutationWatch(arguments), self._rollback.restored()
         restored.objects |= watch.containers()
         output, path = run_checked(partial(self.replica, arguments), restored)
         self.is_compiled |= path.has_compiled_code
@@ -87,7 +87,7 @@ class ProbeRunner:
         inputs, mode = trees.tensors(arguments), ProbeMode(across, poisoned)
         hooks, first_node = torch_private.users_hook_count(), next_node_number(self.replica.module)
         with mode.pushed(), PythonReads(across.see_tensor):
-            output, fills = self.call(arguments)
+            output, mutated = self.call(arguments)
         if torch_private.users_hook_count() != hooks:
             raise Unsplittable("its forward registers hooks, which would see a part of the batch")
         state = self.state()
@@ -103,7 +103,7 @@ class ProbeRunner:
             gradients, _ = run_checked(partial(_gradients, output, inputs), Restored())
         state["a buffer"] = [tensor.clone() for tensor in self.replica.own_tensors]
         output = trees.map_tensors(Tensor.detach, output)
-        return ProbeResult(output, state, gradients, across, mode.saw_chance, self.has_drawn(), fills)
+        return ProbeResult(output, state, gradients, across, mode.saw_chance, self.has_drawn(), mutated)
 
 
 def run_checked(call: Callable[[], Any], restored: Restored) -> tuple[Any, Path]:

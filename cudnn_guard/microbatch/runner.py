@@ -19,11 +19,11 @@ from cudnn_guard.engine.plan import Call
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.engine.target import Target
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.microbatch import counts, verdicts
+from cudnn_guard.microbatch import counts, specs
 from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.microbatch.function import MicroBatchCall
 from cudnn_guard.microbatch.headroom import Headroom
-from cudnn_guard.microbatch.probe import Verdict
+from cudnn_guard.microbatch.probe import SplitSpec
 from cudnn_guard.state import sizes
 from cudnn_guard.state.errors import NewPath, NotApplicable
 from cudnn_guard.state.module_index import is_trivial, unwrapped
@@ -64,7 +64,7 @@ class MicroBatched(counts.Counted[Target]):
     most: int | None = field(default=None, compare=False, init=False)  # micro-batches, once the batch is found
     _uses: int = field(default=0, compare=False, init=False)
     _split: tuple[int, int] | None = field(default=None, compare=False, init=False)  # the first batch and count
-    _failed_in: Verdict | None = field(default=None, compare=False, init=False)  # whose micro-batches did not fit
+    _failed_in: SplitSpec | None = field(default=None, compare=False, init=False)  # whose micro-batches did not fit
 
     def suits(self, target: object) -> bool:
         if not isinstance(target, ModelTarget) or target.call.index.sharded:
@@ -81,7 +81,7 @@ class MicroBatched(counts.Counted[Target]):
 
     def relaxed(self, target: Target) -> Iterator[MicroBatched | None]:
         for model in target.models():
-            verdicts.forget(model)  # weights change, and with them what a probe can see
+            specs.forget(model)  # weights change, and with them what a probe can see
         yield None
         if self.count > 2:
             yield MicroBatched(counts.fewer_than(self.count), self.tier, self.is_optional, caveats=self.caveats)
@@ -135,17 +135,17 @@ class MicroBatched(counts.Counted[Target]):
         if torch_private.forward_ad_is_active():
             self._refuse("micro-batches would drop the tangents of forward-mode differentiation", scope)
             return run(*arguments[0], **arguments[1])
-        verdict = self._verdict(module, arguments, scope)
-        while isinstance(verdict, Verdict):
-            if (count := min(self.count, verdict.most(scope.settings.min_batch))) < 2:
+        spec = self._spec(module, arguments, scope)
+        while isinstance(spec, SplitSpec):
+            if (count := min(self.count, spec.most(scope.settings.min_batch))) < 2:
                 if self.is_optional:
                     raise _Declined
                 return run_in_model(run, arguments)
-            if not self._accepts(verdict, scope):
+            if not self._accepts(spec, scope):
                 break
-            call = MicroBatchCall(module, run, verdict, count, scope, self)
-            self._failed_in, before, self.most = verdict, self._split, verdict.most(scope.settings.min_batch)
-            self._split = before or (verdict.batch, count)
+            call = MicroBatchCall(module, run, spec, count, scope, self)
+            self._failed_in, before, self.most = spec, self._split, spec.most(scope.settings.min_batch)
+            self._split = before or (spec.batch, count)
             try:
                 output = call.forward(arguments, self._uses <= _FIRST_USES)
             except (Unsplittable, NewPath) as problem:
@@ -155,34 +155,32 @@ class MicroBatched(counts.Counted[Target]):
                 reason = str(problem)
             else:
                 self._failed_in = None
-                for caveat in verdict.caveats:
+                for caveat in spec.caveats:
                     report.add_caveat(self, caveat, scope)
                 return output
             del call
-            verdict = (
-                verdicts.revoke(module, arguments, reason) if reason else self._verdict(module, arguments, scope, True)
-            )
-        if isinstance(verdict, Verdict):
+            spec = specs.revoke(module, arguments, reason) if reason else self._spec(module, arguments, scope, True)
+        if isinstance(spec, SplitSpec):
             self.next_tiers.add(Tier.INEXACT)
-        reason = verdict if isinstance(verdict, str) else "micro-batches of it would not be exact"
+        reason = spec if isinstance(spec, str) else "micro-batches of it would not be exact"
         self._why_whole = self._why_whole or [f"{type(unwrapped(module)).__name__} runs whole, since {reason}"]
         if self.tier is Tier.WHOLE:
             self.next_tiers.add(Tier.PARTS)
             self._refuse("", scope)
         return run_in_model(eager, arguments, partial(self._child, scope))
 
-    def _verdict(self, module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> Verdict | str:
+    def _spec(self, module: Module, arguments: Arguments, scope: Scope, anew: bool = False) -> SplitSpec | str:
         try:
-            return verdicts.of(module, arguments, scope, self.count, anew)
+            return specs.of(module, arguments, scope, self.count, anew)
         except NotApplicable as refusal:
             self._refuse(str(refusal), scope)
             return str(refusal)
 
-    def _accepts(self, verdict: Verdict, scope: Scope) -> bool:
-        if not verdict.caveats or (self.tier is Tier.INEXACT and not scope.settings.exact_only):
+    def _accepts(self, spec: SplitSpec, scope: Scope) -> bool:
+        if not spec.caveats or (self.tier is Tier.INEXACT and not scope.settings.exact_only):
             return True
         self.next_tiers.add(Tier.INEXACT)
-        self._refuse(retry.not_exact(self, verdict.caveats[0]) if self.tier is Tier.INEXACT else "", scope)
+        self._refuse(retry.not_exact(self, spec.caveats[0]) if self.tier is Tier.INEXACT else "", scope)
         return False
 
     def _refuse(self, reason: str, scope: Scope) -> None:

@@ -62,7 +62,7 @@ class ShapeTrace(torch_private.DispatchMode):
         with torch.inference_mode(False):  # so that the copies count changes in place
             arguments = trees.copy_tree(arguments, _meta)
         with torch.no_grad(), self.pushed():
-            output, self.filled = runner.call(arguments)
+            output, self.mutated = runner.call(arguments)
         return output
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

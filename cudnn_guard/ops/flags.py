@@ -13,7 +13,8 @@ from cudnn_guard import torch_private
 
 
 class _Switch:
-    # `cudnn.flags()` would also reset `deterministic` and TF32, and so change results.
+    """One flag that threads turn off together. `cudnn.flags()` would also reset `deterministic` and TF32."""
+
     def __init__(self, read: Callable[[], bool], write: Callable[[bool], None]) -> None:
         self._read, self._write = read, write
         self._lock = threading.RLock()

@@ -22,6 +22,7 @@ from cudnn_guard.ops.call import Call
 from cudnn_guard.ops.operation import Op
 from cudnn_guard.state import device_memory, tensors
 from cudnn_guard.state.device_memory import MIB
+from cudnn_guard.torch_private import interception
 
 Formula = Callable[..., Tensor]  # takes the operands by name
 
@@ -114,11 +115,13 @@ class Pairwise(Op):
     def _run(self, count: int, min_batch: int, function: Callable[..., Any], operands: dict[str, Any]) -> Any:
         rows = operands[self.input]
         positions = torch.arange(rows.shape[-2], device=rows.device)[:, None]
-        with torch_private.without_autocast(), torch_private.intercepting_ops(False):
+        with torch_private.without_autocast(), interception.intercepting_ops(False):
             return super().in_chunks(Call(function, (), {**operands, "positions": positions}, ()), count, min_batch)
 
 
 class MathAttention(Pairwise):
+    """`scaled_dot_product_attention` on the math backend."""
+
     operands = ("query", "key", "value", "attn_mask")
     by_row = ("query", "attn_mask", "positions")
 
@@ -140,6 +143,8 @@ class MathAttention(Pairwise):
 
 
 class Distances(Pairwise):
+    """`cdist`."""
+
     operands = ("x1", "x2")
     by_row = ("x1", "positions")
 

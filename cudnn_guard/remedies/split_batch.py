@@ -21,7 +21,7 @@ from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.operation import OpTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import reclaim
-from cudnn_guard.microbatch import accumulation, candidates, counts, verdicts
+from cudnn_guard.microbatch import accumulation, candidates, counts, specs
 from cudnn_guard.microbatch.accumulation import Accumulated
 from cudnn_guard.microbatch.function import MicroBatchBackward, SmallerMicroBatches
 from cudnn_guard.microbatch.runner import MicroBatched, Tier, has_declined
@@ -87,8 +87,8 @@ def plans(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
         if fault.deferred:
             action, caveats = f"{target.rerun_action}.", rnn_dropout_caveats(target.models())
             yield FindChunks(cost=_CHUNKS_COST + 0.01, finds_op=True, action=action, caveats=caveats)
-        if isinstance(target, ModelTarget) and verdicts.is_one_row(target.call.arguments):
-            _give_up(fault, f"the model runs whole, since {verdicts.ONE_ROW}")
+        if isinstance(target, ModelTarget) and specs.is_one_row(target.call.arguments):
+            _give_up(fault, f"the model runs whole, since {specs.ONE_ROW}")
         elif target.models():
             yield from _micro_batches(fault, target)
 
@@ -112,7 +112,7 @@ def _may_split(target: ModelTarget) -> bool:
     """Not one row, nor a model that returns its loss, nor a step of `generate` that adds to a cache."""
     call = target.call
     has_a_cache = "past_key_values" in call.arguments[1] and call.count_inputs(ndim=4) > 1
-    is_futile = has_a_cache or verdicts.is_one_row(call.arguments) or _is_likely_futile(Tier.WHOLE, target)
+    is_futile = has_a_cache or specs.is_one_row(call.arguments) or _is_likely_futile(Tier.WHOLE, target)
     return not (call.index.sharded or has_declined(target) or is_futile)
 
 
@@ -168,7 +168,7 @@ def _micro_batches(fault: Fault, target: ModelTarget | StepTarget) -> Iterator[M
 
 def _give_up(fault: Fault, reason: str) -> None:
     fault.refuse(reason)
-    if fault.kind is FaultKind.MEMORY and fault.training and fault.audience.form == "decorator":
+    if fault.kind is FaultKind.MEMORY and fault.training and fault.report_context.form == "decorator":
         fault.note(ADVICE)
 
 

@@ -20,6 +20,8 @@ _INSTALLED = ("site-packages", "dist-packages")
 
 
 class CallSite(NamedTuple):
+    """A line of a program."""
+
     module: str
     path: str
     function: str

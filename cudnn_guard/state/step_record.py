@@ -22,9 +22,10 @@ from cudnn_guard.state.rollback import Rollback
 from cudnn_guard.state.threads import OtherThreads
 from cudnn_guard.state.trees import Arguments
 from cudnn_guard.state.user_state import Stateful, UserState
+from cudnn_guard.torch_private import module_calls, patches
 
 _MAY_HAVE_UPDATED = "a backward pass has ended, and the weights may have been updated since"
-_CAN_WATCH = torch_private.CAN_INTERCEPT_MODULES and torch_private.SEES_OPTIMIZERS
+_CAN_WATCH = module_calls.CAN_INTERCEPT_MODULES and patches.SEES_OPTIMIZERS
 
 
 class StepRecord:

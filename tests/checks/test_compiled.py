@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
-from cudnn_guard import safe_cudnn, torch_private
+from cudnn_guard import safe_cudnn
+from cudnn_guard.torch_private import interception
 from tests.checks.test_references import Spoiling
 from tests.checks.test_results import compared  # noqa: F401
 from tests.training import Guarding, both_forms
@@ -71,7 +72,7 @@ def test_it_is_compared_and_not_compiled_again(compared, build, is_compiled_firs
         torch.testing.assert_close(results[-1], results[0], rtol=0, atol=0)
     assert [compared.count(("convolution", phase)) for phase in ("forward", "backward")] == [2, 2]
     assert graphs or (build is Speech and ("rnn", "forward") in compared)
-    assert dynamo.set_eval_frame is switch and not torch_private.ops_are_intercepted()
+    assert dynamo.set_eval_frame is switch and not interception.ops_are_intercepted()
 
 
 @both_forms

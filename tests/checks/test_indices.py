@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnn_guard import Rescue, safe_cudnn, torch_private
+from cudnn_guard import Rescue, safe_cudnn
 from cudnn_guard.testing import inject
+from cudnn_guard.torch_private import interception
 from tests.training import Guarding, assert_identical, both_forms, images, plainnet, train, usual_step
 
 TABLE = torch.arange(20.0).view(5, 4)
@@ -130,7 +131,7 @@ def test_it_is_on_only_inside_a_guard_that_asks():
         with safe_cudnn(check_indices=True), safe_cudnn(), ThreadPoolExecutor(1) as pool:
             assert is_checked() and pool.submit(is_checked).result()
         assert not is_checked()
-    assert not torch_private.indices_are_intercepted()
+    assert not interception.indices_are_intercepted()
 
 
 def test_compiled_code_still_compiles_whole():

@@ -31,8 +31,7 @@ def clock(monkeypatch):
 
     for module, name, value in [(schedule, "time", clock), (operation, "time", clock), (comparison, "judge", slow)]:
         monkeypatch.setattr(module, name, value)
-    for name in ("_paid_at", "_queue_end"):
-        monkeypatch.setattr(schedule, name, 0.0)
+    monkeypatch.setattr(schedule, "_process", schedule._Process(restarts=schedule._process.restarts))
     return clock
 
 

@@ -165,10 +165,10 @@ def test_changing_shapes_get_their_share_of_the_time(monkeypatch):
         sizes.append(reference.call["input"].shape[-1])
         return judge(reference, *args)
 
-    for name, value in {"schedule.time": clock, "operation.time": clock, "schedule._paid_at": 0.0}.items():
+    for name, value in {"schedule.time": clock, "operation.time": clock}.items():
         monkeypatch.setattr(f"cudnn_guard.checks.{name}", value)
     monkeypatch.setattr(comparison, "judge", slow)
-    monkeypatch.setattr(schedule, "_queue_end", 0.0)
+    monkeypatch.setattr(schedule, "_process", schedule._Process(restarts=schedule._process.restarts))
     layer = nn.Conv1d(1, 1, 1)
     with safe_cudnn(), torch.no_grad():
         for size in range(400, 0, -1):

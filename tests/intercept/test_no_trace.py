@@ -172,9 +172,10 @@ def test_no_failed_attempt_survives_in_a_frame(form, kind, max_batch):
 INTERRUPTED = """
 import random, signal, torch
 from cudnn_guard import cudnn_guard, device_is_healthy, safe_cudnn, torch_private
+from cudnn_guard.torch_private import interception
 
 def hooks():
-    return torch.nn.Module.__call__.__code__, torch.autograd._engine_run_backward, torch_private.ops_are_intercepted()
+    return torch.nn.Module.__call__.__code__, torch.autograd._engine_run_backward, interception.ops_are_intercepted()
 
 def block():
     with safe_cudnn():

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from cudnn_guard import safe_cudnn, torch_private
+from cudnn_guard import safe_cudnn
 from cudnn_guard.testing import inject
+from cudnn_guard.torch_private import interception
 from tests.training import Guarding, assert_identical, both_forms, convnet, images, train
 
 LATE = 5
@@ -115,7 +116,7 @@ def test_backward_stays_intercepted_only_where_the_model_could_not_run_again(wra
     with safe_cudnn(check_results=False):
         for _ in range(3):
             output = model(images()[0])
-            output.register_hook(lambda _: seen.append(torch_private.ops_are_intercepted()))
+            output.register_hook(lambda _: seen.append(interception.ops_are_intercepted()))
             output.sum().backward()
     assert seen == [True, expected, expected]
 

@@ -135,12 +135,12 @@ def test_a_step_in_chunks_on_copies_is_the_same_step(name):
     with (
         inject("out_of_memory", max_bytes=2**40),
         mock.patch.multiple(reserve, is_on_host=is_on_host, chunk_bytes=lambda _: 3000),
-        mock.patch.object(optimizer_step, "has_overflowed", True),
+        mock.patch.object(optimizer_step.chunking, "has_overflowed", True),
     ):
-        optimizer_step.begin()
+        optimizer_step.chunking.begin()
         try:
             found = train(model)
         finally:
-            optimizer_step.end()
+            optimizer_step.chunking.end()
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
     assert bool(staged) == (name != "Adafactor")  # which sorts its groups anew

@@ -1,11 +1,16 @@
 """The private torch APIs beneath the fallback and the replay still do what the guard expects of them."""
 
+import contextlib
+import importlib
+
 import pytest
 import torch
 import torch.multiprocessing.reductions
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from cudnn_guard import torch_private as private
 from cudnn_guard.engine.fault import requested_bytes
+from cudnn_guard.torch_private import patches
 
 needs_hooks = pytest.mark.skipif(not private.CAN_READ_SAVED_TENSOR_HOOKS, reason="needs torch 2.8")
 
@@ -53,7 +58,7 @@ def test_a_mode_goes_beneath_the_users_and_outlasts_it():
         ours.insert()
         assert private.active_modes() == [ours, theirs]
     assert private.active_modes() == [ours]
-    with private.modes_may_end_anywhere(), torch.inference_mode():
+    with patches.modes_may_end_anywhere, torch.inference_mode():
         ours.remove()
     assert not private.active_modes() and torch.ones(1) + 1 == 2
 
@@ -70,7 +75,7 @@ def test_hooks_can_be_removed_from_beneath_others_and_before_a_transform():
         private.remove_saved_tensor_hooks(torch.negative)
         assert private.saved_tensor_hooks() == (torch.clone, torch.clone)
     torch.autograd.graph.saved_tensors_hooks(torch.neg, torch.negative).__enter__()
-    with private.before_hooks_are_forbidden(lambda: private.remove_saved_tensor_hooks(torch.negative)):
+    with patches.before_hooks_are_forbidden(lambda: private.remove_saved_tensor_hooks(torch.negative)):
         assert torch.func.grad(torch.square)(torch.tensor(3.0)) == 6
     assert not private.saves_are_hooked()
 
@@ -93,6 +98,79 @@ def test_a_callback_ends_backward_with_its_error():
 @pytest.mark.parametrize("words", ["Tried to allocate", "Allocation was preemptively rejected. Requested size:"])
 def test_the_size_in_torchs_message(words):
     assert 2**31 <= requested_bytes(f"CUDA out of memory. {words} 2.00 GiB. GPU 0 has 80.00 GiB") < 1.1 * 2**31
+
+
+def test_a_tensor_counts_its_owners_in_cpp():
+    tensor = torch.ones(2)
+    before, holder = private.owners(tensor), torch.ones(2, requires_grad=True)
+    holder.grad = tensor
+    assert (before, private.owners(tensor)) == (1, 2)
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_backward_pass_says_which_it_is_and_whether_it_keeps_the_graph(retain_graph):
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append((private.backward_id(), private.keeps_graph())))
+    for _ in range(2):
+        x.sum().backward(retain_graph=retain_graph)
+    assert seen[0][0] != seen[1][0] and seen[0][1] is retain_graph
+
+
+def test_an_optimizer_loops_over_the_groups_that_it_is_given():
+    weight, seen = torch.ones(2, requires_grad=True), []
+    weight.grad = torch.ones(2)
+    with patches.regrouping_optimizer_tensors(lambda groups: seen.extend(groups.values()) or {}):
+        torch.optim.SGD([weight], lr=1.0, foreach=True).step()
+    (((weights, grads, *_), _),) = seen
+    assert weights[0] is weight and grads[0] is weight.grad and weight.all()
+
+
+def test_inductor_calls_its_libraries_through_a_table():
+    importlib.import_module("torch._inductor.lowering")
+    table, entered = importlib.import_module("torch._inductor.select_algorithm").extern_kernels, []
+    with patches.around_extern_kernels(lambda: contextlib.nullcontext(entered.append(True))):
+        assert table.mm(torch.ones(1, 2), torch.ones(2, 1)) == 2
+    table.mm(torch.ones(1, 2), torch.ones(2, 1))
+    assert entered == [True] and importlib.import_module(private.COMPILE_WORKERS)
+
+
+def test_a_shared_patch_ends_with_its_last_user():
+    events = []
+
+    @patches.SharedPatch
+    @contextlib.contextmanager
+    def patch():
+        events.append("made")
+        yield
+        events.append("undone")
+
+    with patch:
+        with patch:
+            pass
+        assert events == ["made"]
+    assert events == ["made", "undone"]
+
+
+@pytest.mark.parametrize("backend", [SDPBackend.MATH, SDPBackend.FLASH_ATTENTION])
+def test_torch_says_whether_attention_would_take_the_formula(backend):
+    with sdpa_kernel(backend):
+        assert private.attends_by_formula(*torch.ones(3, 1, 1, 4, 8)) is (backend == SDPBackend.MATH)
+
+
+@pytest.mark.parametrize("out", [torch.empty(2, 3), torch.empty(3, 2).T])
+def test_the_derivative_of_log_softmax(out):
+    x, grad = torch.randn(2, 3, requires_grad=True), torch.randn(2, 3)
+    private.log_softmax_backward(grad, x.detach().log_softmax(1), out)
+    assert torch.equal(out, torch.autograd.grad(x.log_softmax(1), x, grad)[0])
+
+
+@pytest.mark.gpu
+def test_the_workspaces_of_cublas_can_be_freed():
+    square = torch.ones(64, 64, device="cuda")
+    square.mm(square)
+    before = torch.cuda.memory_allocated()
+    private.free_blas_workspaces()
+    assert torch.cuda.memory_allocated() < before
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""Dependence on the batch that a few rows do not show, and verdicts that must not be reused."""
+"""Dependence on the batch that a few rows do not show, and specs that must not be reused."""
 
 import random
 from functools import partial
@@ -12,7 +12,7 @@ from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.engine import scope
-from cudnn_guard.microbatch import verdicts
+from cudnn_guard.microbatch import specs
 from tests.endings import AGAIN, IN_BACKWARD, LATE, ROWS, SLICED, Net, Trial, ending, endings, plain_step
 
 
@@ -95,8 +95,8 @@ def test_a_module_whose_cache_is_keyed_by_the_batchs_size_runs_whole():
     for cached in (batch, batch[:2]):
         net(cached)
         with safe_cudnn():
-            verdict = verdicts.of(net, ((batch,), {}), scope.current())
-        assert "keeps something of the batch in `shape`" in verdict
+            spec = specs.of(net, ((batch,), {}), scope.current())
+        assert "keeps something of the batch in `shape`" in spec
     torch.testing.assert_close(net(batch), expected)
 
 

@@ -9,7 +9,7 @@ from torch import nn
 
 from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.engine import retry
-from cudnn_guard.microbatch import verdicts
+from cudnn_guard.microbatch import specs
 from cudnn_guard.remedies import host_memory
 from cudnn_guard.testing import inject
 from tests.microbatch.test_after_overflow import Wide
@@ -21,13 +21,13 @@ ROW = 2 * 2048 * 4  # the bytes that `Wide` needs for each position
 @pytest.fixture
 def probes(monkeypatch):
     """The shape of the input at each."""
-    found, probe = [], verdicts.probe
+    found, probe = [], specs.probe
 
     def noted(module, arguments, scope):
         note(found, tuple(arguments[0][0][0].shape if isinstance(arguments[0][0], list) else arguments[0][0].shape))
         return probe(module, arguments, scope)
 
-    monkeypatch.setattr(verdicts, "probe", noted)
+    monkeypatch.setattr(specs, "probe", noted)
     return found
 
 
@@ -160,7 +160,7 @@ def test_a_batch_of_one_fails_without_a_probe(as_a_list, probes):
         safe_cudnn(host_memory=0) as guard,
     ):
         model([image] if as_a_list else image[None])
-    assert not probes and verdicts.ONE_ROW in guard.incidents[0].action
+    assert not probes and specs.ONE_ROW in guard.incidents[0].action
 
 
 def test_counts_that_cannot_fit_are_left_out():

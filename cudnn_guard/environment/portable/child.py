@@ -68,6 +68,8 @@ def _judged(differences: "Iterator[float]", tolerance: float) -> "dict[str, Any]
 
 
 class Child:
+    """The process in which the doctor's checks of one device run."""
+
     def __init__(self, device: str) -> None:
         self.device = device
         self.torch: Any = None

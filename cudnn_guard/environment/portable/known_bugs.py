@@ -13,6 +13,8 @@ _WRONG = 0.1  # of the largest value; these bugs give NaN or garbage
 
 
 class Trial(NamedTuple):
+    """A call that shows one known bug."""
+
     run: "Callable[[Any], tuple[list[Any], list[Any]]]"  # takes torch
     gib: int = 0  # of the GPU's memory, where that is much
 

@@ -12,6 +12,8 @@ TOLERANCES = {"float32": 0.01, "float16": 0.01, "bfloat16": 0.05}
 
 
 class Probe(NamedTuple):
+    """A small operation that the doctor runs with and without cuDNN."""
+
     kind: str  # as in `Operation`
     dtype: str
     shapes: "tuple[tuple[int, ...], ...]"

@@ -38,6 +38,7 @@ from cudnn_guard.state.effects.path import Path, PathFollower
 from cudnn_guard.state.effects.python_effects import CLOSURES, PythonEffects
 from cudnn_guard.state.effects.tensor_effects import NOISE, TensorEffects
 from cudnn_guard.state.errors import NewPath, Rehearsed, SideEffect
+from cudnn_guard.torch_private import patches
 
 T = TypeVar("T")
 
@@ -258,7 +259,7 @@ class SideEffectCheck:
         try:
             _running.checks = (*self._outer, self)
             with self._surroundings as stack:
-                stack.enter_context(torch_private.eager_stance())
+                stack.enter_context(patches.eager_stance())
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))  # or hooks would not be traced
                 try:
                     stack.enter_context(self._tensors.pushed())

@@ -1,4 +1,4 @@
-"""The probe's verdicts. One holds for the plain arguments, settings and hooks that it was reached with."""
+"""The probe's results. Each holds for the plain arguments, settings and hooks that it was reached with."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from cudnn_guard.engine.best_effort import is_from_a_handler
 from cudnn_guard.engine.fault import recognise
 from cudnn_guard.engine.scope import Scope
 from cudnn_guard.microbatch import candidates
-from cudnn_guard.microbatch.probe import Verdict, other_paths, probe
+from cudnn_guard.microbatch.probe import SplitSpec, other_paths, probe
 from cudnn_guard.state import sizes, tensors, threads, trees
 from cudnn_guard.state.model_call import Signature, current_modes, signature
 from cudnn_guard.state.module_index import own_attributes
@@ -27,13 +27,13 @@ ONE_ROW = "its batch is a single row"
 _MAX_KINDS = 64
 _MAX_ITEMS = 64  # a longer list is data, and no setting
 
-_Known = dict[Signature, Verdict | str]  # for one kind of call
+_Known = dict[Signature, SplitSpec | str]  # for one kind of call
 
-_verdicts: WeakIdDict[dict[object, _Known]] = WeakIdDict()
+_specs: WeakIdDict[dict[object, _Known]] = WeakIdDict()
 _counters: WeakIdDict[set[str]] = WeakIdDict()  # a module's attributes that each call changes, which are no settings
 
 
-def of(module: Module, arguments: Arguments, scope: Scope, count: int = 2, anew: bool = False) -> Verdict | str:
+def of(module: Module, arguments: Arguments, scope: Scope, count: int = 2, anew: bool = False) -> SplitSpec | str:
     """For so many micro-batches. With `anew`, the module is probed again, since its code has taken another path."""
     try:
         if is_one_row(arguments):
@@ -42,10 +42,10 @@ def of(module: Module, arguments: Arguments, scope: Scope, count: int = 2, anew:
         before = known.get(shapes) or _borrow(known, shapes, module, arguments, scope)
         if before and not anew and (isinstance(before, str) or _still_holds(before, count)):
             return put_bounded(known, shapes, before)
-        if isinstance(verdict := probe(module, arguments, scope), Verdict):
-            _counters.setdefault(module, set).update(verdict.counters)
-            verdict.path = before.path if isinstance(before, Verdict) and before == verdict else verdict.path
-        return put_bounded(*_look_up(module, arguments), verdict)
+        if isinstance(spec := probe(module, arguments, scope), SplitSpec):
+            _counters.setdefault(module, set).update(spec.counters)
+            spec.path = before.path if isinstance(before, SplitSpec) and before == spec else spec.path
+        return put_bounded(*_look_up(module, arguments), spec)
     except Exception as error:  # the probe's own, which must not reach the user
         if recognise(error) or is_from_a_handler(error):
             raise
@@ -69,21 +69,21 @@ def revoke(module: Module, arguments: Arguments, reason: str) -> str:
 
 def forget(model: Module) -> None:
     for module in model.modules():
-        if known := _verdicts.get(module):
+        if known := _specs.get(module):
             known.clear()
 
 
-def _still_holds(verdict: Verdict, count: int) -> bool:
-    rows = max(verdict.batch // count, verdict.smallest)
-    return rows >= verdict.borrowed_for and not verdict.path.globals_have_changed()
+def _still_holds(spec: SplitSpec, count: int) -> bool:
+    rows = max(spec.batch // count, spec.smallest)
+    return rows >= spec.borrowed_for and not spec.path.globals_have_changed()
 
 
 def _borrow(
     known: _Known, shapes: Signature, module: Module, arguments: Arguments, scope: Scope
-) -> Verdict | str | None:
-    """The verdict of another size. A refusal holds for all larger ones.
+) -> SplitSpec | str | None:
+    """The spec of another size. A refusal holds for all larger ones.
 
-    Code may branch on an amount of work, which can grow with the square of a row. So a verdict is lent only where the
+    Code may branch on an amount of work, which can grow with the square of a row. So a spec is lent only where the
     whole batch and a micro-batch lie between the amounts that the probe has seen to run alike.
     """
     found = list(known.items())
@@ -98,12 +98,12 @@ def _borrow(
         if not row or growth * max(1.0, row) > lender.reach:
             continue
         rows = math.ceil(lender.smallest / min(1.0, row) ** 2)
-        verdict = replace(lender, batch=batch, borrowed_for=rows, is_untried=True)
-        if batch not in (lender.batch, *lender.batches) and any(other_paths(module, arguments, verdict, scope)):
+        spec = replace(lender, batch=batch, borrowed_for=rows, is_untried=True)
+        if batch not in (lender.batch, *lender.batches) and any(other_paths(module, arguments, spec, scope)):
             return None
         lender.batches.add(batch)
         known[old] = known.pop(old, lender)  # the oldest make room
-        return verdict
+        return spec
     return None
 
 
@@ -118,7 +118,7 @@ def _look_up(module: Module, arguments: Arguments) -> tuple[_Known, Signature]:
         plain += [layer.training, *(_plain(vars(layer)[name], 2, set(), seen) for name in names)]
     has_company = threads.are_others_running()  # which decides what can be restored
     hooks = [getattr(hook, "__code__", type(hook)) for layer in (None, *layers) for hook in torch_private.hooks(layer)]
-    shapes, kinds = signature(inputs, current_modes(module.training)), _verdicts.setdefault(module, dict)
+    shapes, kinds = signature(inputs, current_modes(module.training)), _specs.setdefault(module, dict)
     kind = sizes.kind(shapes), tuple(plain), tuple(hooks), has_company
     return kinds.get(kind) or put_bounded(kinds, kind, {}, _MAX_KINDS), shapes
 

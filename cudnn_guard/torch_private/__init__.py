@@ -1,6 +1,6 @@
 """Every use of a private torch API. tests/test_torch_private.py pins what each one does.
 
-An API that this torch lacks gets a stand-in, and the feature that is lost with it is recorded in `LOST`.
+This file reads torch and calls it. The others change it: `module_calls`, `interception` and `patches`.
 """
 
 from __future__ import annotations
@@ -9,43 +9,24 @@ import contextlib
 import os
 import sys
 import threading
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from functools import cache, partial
 from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
-from unittest import mock
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 from torch.nn import Module
-from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
+
+from cudnn_guard.torch_private.lookup import find, nothing
 
 AtenOp: TypeAlias = Any
 Hook: TypeAlias = Callable[[Any], Any]
 
 _own_hooks = 0
-LOST: dict[str, str] = {}  # feature -> the API that is missing
-
-
-def _find(path: str, feature: str | None, stand_in: Any = None) -> Any:
-    """`torch.<path>`. With no feature named, the API is one that only some of the supported versions have."""
-    try:
-        return attrgetter(path)(torch)
-    except AttributeError:
-        if feature:
-            LOST[feature] = f"torch.{path}"
-        return stand_in
-
-
-def _nothing(*_: object) -> None:
-    return None
-
-
 # Tensors and modules
 
 version: Callable[[Tensor], int] = attrgetter("_version")
@@ -55,10 +36,10 @@ own_buffers: Callable[[Module], dict[str, Any]] = attrgetter("_buffers")
 own_modules: Callable[[Module], dict[str, Any]] = attrgetter("_modules")
 MODULE_INTERNALS = frozenset(vars(Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"}
 HOMES_OF_MODULES = ("torch.nn.modules.", "torch.nn.parallel.", "torch._dynamo.")
-BatchNorm: type[Module] = _find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
-Norm: type[Module] = _find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
-ScriptModule: type = _find("jit.ScriptModule", None, slice)  # torch is dropping TorchScript
-SCRIPTED = (ScriptModule, _find("ScriptMethod", None, slice), _find("jit.ScriptFunction", None, slice))
+BatchNorm: type[Module] = find("nn.modules.batchnorm._BatchNorm", "telling batch norm apart", torch.nn.BatchNorm2d)
+Norm: type[Module] = find("nn.modules.batchnorm._NormBase", "telling batch norm apart", BatchNorm)
+ScriptModule: type = find("jit.ScriptModule", None, slice)  # torch is dropping TorchScript
+SCRIPTED = (ScriptModule, find("ScriptMethod", None, slice), find("jit.ScriptFunction", None, slice))
 TENSOR_MODULE = Tensor.register_hook.__module__
 HOMES_OF_REDUCERS = ("torch.distributed", "torch.nn.parallel")  # they write to gradients and their buckets
 DISPATCH_MODULES = ("torch._ops", "torch._compile", "torch._dynamo.eval_frame", "torch.utils._python_dispatch")
@@ -67,13 +48,13 @@ MODULE_MUTATORS = (  # the methods of `Module` that change it; an assignment is 
     *("register_forward_hook", "register_forward_pre_hook", "register_full_backward_hook"),
     "register_full_backward_pre_hook",
 )
-_foreach_norm = _find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
+_foreach_norm = find("_foreach_norm", None, lambda tensors, p, dtype: [t.norm(p, dtype=dtype) for t in tensors])
 
 
-copy_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
+copy_all: Callable[[list[Tensor], list[Tensor]], object] = find(
     "_foreach_copy_", None, lambda targets, values: list(map(Tensor.copy_, targets, values))
 )
-add_all: Callable[[list[Tensor], list[Tensor]], object] = _find(
+add_all: Callable[[list[Tensor], list[Tensor]], object] = find(
     "_foreach_add_", None, lambda targets, values: list(map(Tensor.add_, targets, values))
 )
 
@@ -168,7 +149,7 @@ def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-_without_subclasses = _find("_C.DisableTorchFunctionSubclass", "saving memory on tensor subclasses")
+_without_subclasses = find("_C.DisableTorchFunctionSubclass", "saving memory on tensor subclasses")
 
 
 def as_kernels_see(tensor: Tensor) -> Tensor:
@@ -232,16 +213,16 @@ def call_eagerly(module: Module, /, *args: Any, **kwargs: Any) -> Any:
 
 # Flags
 
-set_cudnn_enabled: Callable[[bool], None] = _find(
+set_cudnn_enabled: Callable[[bool], None] = find(
     "_C._set_cudnn_enabled", None, partial(setattr, torch.backends.cudnn, "enabled")
 )  # unlike the public attribute, it also works after torch.backends.disable_global_flags()
 
-_precision = _find("_C._get_fp32_precision_getter", None)  # from torch 2.9, where `allow_tf32` may raise
+_precision = find("_C._get_fp32_precision_getter", None)  # from torch 2.9, where `allow_tf32` may raise
 
 
 _FLAGS = ("enabled", "benchmark", "deterministic", "sdp_enabled")
 _FLAG_READERS = tuple(
-    filter(None, (_find(f"_C._get_cudnn_{name}", "checking results after a flag changes") for name in _FLAGS))
+    filter(None, (find(f"_C._get_cudnn_{name}", "checking results after a flag changes") for name in _FLAGS))
 )  # the public attributes take three times as long, at every model call
 
 
@@ -252,7 +233,7 @@ def cudnn_flags() -> tuple[object, ...]:
 
 
 def _accessors(getter: str, setter: str, *keys: str) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
-    read, write = _find(f"_C.{getter}", None), _find(f"_C.{setter}", None)
+    read, write = find(f"_C.{getter}", None), find(f"_C.{setter}", None)
     if read is None or write is None:
         return None
     return partial(read, *keys), lambda value: write(*keys, *(value if isinstance(value, tuple) else (value,)))
@@ -286,30 +267,30 @@ def set_kernel_flags(wanted: list[Any]) -> None:
             write(value)
 
 
-RNN_NAMESPACE: Any = _find("_VF", "recovering an RNN's backward pass in place")
+RNN_NAMESPACE: Any = find("_VF", "recovering an RNN's backward pass in place")
 RUN_BACKWARD = "_engine_run_backward"
-_find(f"autograd.{RUN_BACKWARD}", "recovering a backward pass")
+find(f"autograd.{RUN_BACKWARD}", "recovering a backward pass")
 
 # The CUDA allocator. A build without CUDA lacks most of these.
 
 _FALLBACK = "overflowing into host memory"
-when_cuda_starts: Callable[[Callable[[], None]], None] = _find("cuda._lazy_call", _FALLBACK, _nothing)  # or at once
-is_in_bad_fork: Callable[[], bool] = _find("cuda._is_in_bad_fork", _FALLBACK, bool)
-raw_stream: Callable[[int], int] = _find("_C._cuda_getCurrentRawStream", None) or (
+when_cuda_starts: Callable[[Callable[[], None]], None] = find("cuda._lazy_call", _FALLBACK, nothing)  # or at once
+is_in_bad_fork: Callable[[], bool] = find("cuda._is_in_bad_fork", _FALLBACK, bool)
+raw_stream: Callable[[int], int] = find("_C._cuda_getCurrentRawStream", None) or (
     lambda index: torch.cuda.current_stream(index).cuda_stream
 )
-set_allocator_settings: Callable[[str], None] = _find("_C._accelerator_setAllocatorSettings", None) or _find(
-    "_C._cuda_cudaCachingAllocator_set_allocator_settings", None, _nothing
+set_allocator_settings: Callable[[str], None] = find("_C._accelerator_setAllocatorSettings", None) or find(
+    "_C._cuda_cudaCachingAllocator_set_allocator_settings", None, nothing
 )
-_memory_snapshot = _find("cuda.memory._snapshot", "working against fragmentation", dict)
-_get_fraction = _find("_C._cuda_getMemoryFraction", None)  # from torch 2.6
-_has_context = _find("_C._cuda_hasPrimaryContext", None, bool)
-_use_count = _find(  # in torch 2.4, only a build for CUDA has it
+_memory_snapshot = find("cuda.memory._snapshot", "working against fragmentation", dict)
+get_fraction = find("_C._cuda_getMemoryFraction", None)  # from torch 2.6
+_has_context = find("_C._cuda_hasPrimaryContext", None, bool)
+_use_count = find(  # in torch 2.4, only a build for CUDA has it
     "_C._storage_Use_Count", torch.version.cuda and "freeing saved tensors and moving weights", lambda _: sys.maxsize
 )
 
 
-free_blas_workspaces: Callable[[], None] = _find("_C._cuda_clearCublasWorkspaces", None, _nothing)
+free_blas_workspaces: Callable[[], None] = find("_C._cuda_clearCublasWorkspaces", None, nothing)
 
 
 def allocator_settings() -> str | None:
@@ -324,31 +305,14 @@ def uses_expandable_segments() -> bool:
 
 def memory_fractions() -> dict[int, float]:
     """The cap of each GPU. Before torch 2.11, asking for one may start a context there, and setting one has."""
-    devices = range(torch.cuda.device_count() if _get_fraction else 0)
+    devices = range(torch.cuda.device_count() if get_fraction else 0)
     if torch.__version__ >= "2.11":
-        return {device: _get_fraction(device) for device in devices}
+        return {device: get_fraction(device) for device in devices}
     found = {}
     for device in filter(_has_context, devices):
         with torch.cuda.device(device):
-            found[device] = _get_fraction(device)
+            found[device] = get_fraction(device)
     return found
-
-
-def intercept_memory_fraction(
-    setter: Callable[[float, int], None], getter: Callable[[int], float]
-) -> Callable[[float, int], None]:
-    """Send `torch.cuda.set_per_process_memory_fraction` and its getter to these, for good. Returns torch's setter."""
-    functions = vars(torch._C)
-    original = functions["_cuda_setMemoryFraction"]
-
-    def set_in_torch(fraction: float, device: int) -> None:
-        with torch.cuda.device(device) if torch.__version__ < "2.11" else contextlib.nullcontext():
-            original(fraction, device)
-
-    functions.update(
-        {"_cuda_setMemoryFraction": setter}, **({"_cuda_getMemoryFraction": getter} if _get_fraction else {})
-    )
-    return set_in_torch
 
 
 def storage_address(storage: UntypedStorage) -> int:
@@ -361,7 +325,7 @@ def tensors_on(storage: UntypedStorage) -> int:
     return int(_use_count(storage._cdata)) - 1
 
 
-owners: Callable[[Tensor], int] = _find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
+owners: Callable[[Tensor], int] = find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
 
 
 def shared_storages() -> set[int]:
@@ -372,13 +336,14 @@ def shared_storages() -> set[int]:
 
 # Tracing and compiling
 
-_eval_frame = _find("_C._dynamo.eval_frame", "staying out of compiled code")
-_functorch_is_active = _find("_C._are_functorch_transforms_active", "telling torch.func apart", _nothing)
-_dispatch_mode = _find("_C._get_dispatch_mode", "telling export apart", _nothing)
-_FAKE = _find("_C._TorchDispatchModeKey.FAKE", "telling export apart")
-_PROXY = _find("_C._TorchDispatchModeKey.PROXY", "telling export apart")
-_tracing_state = _find("_C._get_tracing_state", "telling jit.trace apart", _nothing)
-_fx = _find("fx._symbolic_trace", "telling fx apart")
+_eval_frame = find("_C._dynamo.eval_frame", "staying out of compiled code")
+set_eval_frame: Callable[[object], object] = getattr(_eval_frame, "set_eval_frame", nothing)
+_functorch_is_active = find("_C._are_functorch_transforms_active", "telling torch.func apart", nothing)
+_dispatch_mode = find("_C._get_dispatch_mode", "telling export apart", nothing)
+_FAKE = find("_C._TorchDispatchModeKey.FAKE", "telling export apart")
+_PROXY = find("_C._TorchDispatchModeKey.PROXY", "telling export apart")
+_tracing_state = find("_C._get_tracing_state", "telling jit.trace apart", nothing)
+_fx = find("fx._symbolic_trace", "telling fx apart")
 
 
 def is_tracing() -> bool:
@@ -407,49 +372,6 @@ def compiled_frames() -> int:
     return int(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
-_stance_lock = threading.Lock()
-_stance = contextlib.ExitStack()
-_stance_users = 0
-
-
-@contextlib.contextmanager
-def eager_stance() -> Iterator[None]:
-    """Run compiled functions eagerly, where torch can and any may exist. Threads share it, so it is counted."""
-    global _stance_users
-    if "torch._dynamo" not in sys.modules or not hasattr(torch.compiler, "set_stance"):
-        yield
-        return
-    with _stance_lock:
-        if not _stance_users:
-            _stance.enter_context(torch.compiler.set_stance("force_eager"))
-        _stance_users += 1
-    try:
-        yield
-    finally:
-        with _stance_lock:
-            _stance_users -= 1
-            if not _stance_users:
-                _stance.close()
-
-
-@contextlib.contextmanager
-def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManager[object]]) -> Iterator[None]:
-    """Enter that around each product and convolution that Inductor's code leaves to a library."""
-    table = vars(getattr(sys.modules.get("torch._inductor.select_algorithm"), "extern_kernels", _nothing))
-    names = ("mm", "addmm", "bmm", "baddbmm", "convolution")
-    originals = {name: table[name] for name in names if name in table and not isinstance(table[name], partial)}
-
-    def call(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with context():
-            return kernel(*args, **kwargs)
-
-    table.update({name: partial(call, kernel) for name, kernel in originals.items()})
-    try:
-        yield
-    finally:
-        table.update(originals)
-
-
 COMPILE_WORKERS = "torch._inductor.compile_worker"
 COMPILED_CODE_PATHS = ("torch/_dynamo/", "torch/_functorch/_aot_autograd/", "torch/_inductor/")
 COMPILED_CALL_PATH = os.path.join("torch", "_dynamo", "eval_frame.py")
@@ -463,132 +385,16 @@ def calls_compiled_code(frame: FrameType) -> bool:
     return is_wrapper and bool(frame.f_locals.get("callback"))
 
 
-# Module calls
-#
-# Assigning to `Module.__call__` would rewrite a slot in every subclass and void their attribute caches, twice for
-# each guarded call, and both Dynamo and fx compare it with the function that they saw at import. A global hook can
-# neither catch an error nor skip the forward. So the function stays, and its code is exchanged.
-
-set_eval_frame: Callable[[object], object] = getattr(_eval_frame, "set_eval_frame", _nothing)
-_module_call: Any = Module.__call__
-_plain_code: CodeType = _module_call.__code__
-_cudnn_guard: Any = None  # the exchanged code finds this name in the globals of torch.nn.modules.module
-if _plain_code.co_names != ("_compiled_call_impl", "_call_impl") or _plain_code.co_freevars:
-    LOST["watching models, and so slicing them and calling a step again"] = "torch.nn.Module._wrapped_call_impl"
-CAN_INTERCEPT_MODULES = "torch.nn.Module._wrapped_call_impl" not in LOST.values()
-
-
-def _wrapped_call_impl(self: Module, *args: Any, **kwargs: Any) -> Any:
-    if _cudnn_guard.is_dynamo_compiling():
-        if self._compiled_call_impl is None:
-            return self._call_impl(*args, **kwargs)
-        return self._compiled_call_impl(*args, **kwargs)
-    if not _cudnn_guard.is_nested() and _cudnn_guard.thread_state.on_module:
-        dynamo = _cudnn_guard.set_eval_frame(None)
-        try:
-            call = _cudnn_guard.partial(_cudnn_guard.call_module, self, dynamo)
-            return _cudnn_guard.thread_state.on_module(self, call, args, kwargs)
-        finally:
-            _cudnn_guard.set_eval_frame(dynamo)
-    if self._compiled_call_impl is not None:
-        return self._compiled_call_impl(*args, **kwargs)
-    try:
-        return self._call_impl(*args, **kwargs) if kwargs else self._call_impl(*args)
-    except RuntimeError as error:
-        if (recover := _cudnn_guard.thread_state.on_error(self, error, (args, kwargs))) is None:
-            raise
-    return recover()
-
-
-def call_module(module: Module, dynamo: object, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a module past our interception, with Dynamo listening if it was when the call was intercepted."""
-    before = set_eval_frame(dynamo)
-    try:
-        return (module._compiled_call_impl or module._call_impl)(*args, **kwargs)
-    finally:
-        set_eval_frame(before)
-
-
-MODULE_CALL_CODE = _wrapped_call_impl.__code__
-hide_from_dynamo(MODULE_CALL_CODE, callees_too=False)
-is_dynamo_compiling = torch.compiler.is_dynamo_compiling
-thread_state: object = None
-# A short cut for the calls inside a model, since a thread-local is slower. It is a list that is emptied afterwards,
-# because a task that starts meanwhile gets a copy of the context.
-nested: ContextVar[Sequence[bool]] = ContextVar("cudnn_guard.nested", default=())
-is_nested = nested.get
-
-
-def intercept_module_calls(thread_local: object | None) -> None:
-    """Send module calls to `thread_local.on_module(module, call, args, kwargs)` where it is set; None ends that.
-
-    An error in any other call goes to `on_error(module, error, arguments)`, which may give a function to call instead.
-    """
-    global thread_state
-    if not CAN_INTERCEPT_MODULES:
-        return
-    if thread_local is not None:
-        thread_state = thread_local
-        _module_call.__globals__["_cudnn_guard"] = sys.modules[__name__]
-    _module_call.__code__ = _plain_code if thread_local is None else MODULE_CALL_CODE
-
-
-# Optimizers
-
-_optimizers = vars(sys.modules[Optimizer.__module__])
-_STEP_HOOKS = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
-SEES_OPTIMIZERS = all(name in _optimizers for name in _STEP_HOOKS)
-if not SEES_OPTIMIZERS:
-    LOST["seeing optimizer steps, and so calling a step again"] = "torch.optim.optimizer._global_optimizer_pre_hooks"
-
-
-class _StepHooks(ChainMap[object, Any]):
-    """torch's table of hooks, followed by ours. What is registered or removed goes to torch's."""
-
-    def values(self) -> Any:
-        return [*self.maps[0].values(), *self.maps[1].values()]
-
-
-def step_hook_switch(*hooks: Callable[..., None]) -> tuple[Callable[[], None], Callable[[], None]]:
-    """Two functions that add and remove a hook before and one after each optimizer step.
-
-    They exchange the tables whole, because a step in another thread may be looping over them.
-    """
-    own = {name: _optimizers[name] for name in _STEP_HOOKS if SEES_OPTIMIZERS}
-    ours = {name: _StepHooks(table, {0: hook}) for (name, table), hook in zip(own.items(), hooks, strict=False)}
-    return partial(_optimizers.update, ours), partial(_optimizers.update, own)
-
-
-_GROUP = "_group_tensors_by_device_and_dtype"
-_group_tensors = _find(f"optim.Optimizer.{_GROUP}", "updating weights in chunks")
-
-
-@contextlib.contextmanager
-def regrouping_optimizer_tensors(regroup: Callable[[Any], Any]) -> Iterator[None]:
-    """torch's `foreach` and fused steps loop once over groups of tensors. They get `regroup` of those."""
-
-    def group(*args: Any, **kwargs: Any) -> Any:
-        groups = _group_tensors(*args, **kwargs)
-        if torch.compiler.is_compiling():
-            return groups
-        caller = sys._getframe(1)
-        is_torchs = str(caller.f_globals.get("__name__")).startswith("torch.optim.")
-        return regroup(groups) if is_torchs and caller.f_code.co_name.startswith(("_multi_", "_fused_")) else groups
-
-    with mock.patch.object(Optimizer, _GROUP, staticmethod(group)) if _group_tensors else contextlib.nullcontext():
-        yield
-
-
 # Autograd
 
-_graph_task = _find("_C._current_graph_task_id", "telling a recomputation from a forward pass", lambda: -1)
-current_node: Callable[[], Node | None] = _find("_C._current_autograd_node", "injecting in backward", _nothing)
-_top_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", None)  # from torch 2.8
+_graph_task = find("_C._current_graph_task_id", "telling a recomputation from a forward pass", lambda: -1)
+current_node: Callable[[], Node | None] = find("_C._current_autograd_node", "injecting in backward", nothing)
+_top_hooks = find("_C._autograd._top_saved_tensors_default_hooks", None)  # from torch 2.8
 CAN_READ_SAVED_TENSOR_HOOKS = _top_hooks is not None
-saved_tensor_hooks: Callable[[], tuple[Hook, Hook] | None] = partial(_top_hooks or _nothing, False)
+saved_tensor_hooks: Callable[[], tuple[Hook, Hook] | None] = partial(_top_hooks or nothing, False)
 
 
-next_node_number: Callable[[], int] = _find("autograd._get_sequence_nr", "finding older graphs in a model", int)
+next_node_number: Callable[[], int] = find("autograd._get_sequence_nr", "finding older graphs in a model", int)
 
 
 def node_number(node: Node) -> int:
@@ -607,7 +413,7 @@ def release_saved_tensors(node: Node) -> None:
             saved = getattr(node, name)
             for each in saved if isinstance(saved, tuple) else (saved,):
                 with contextlib.suppress(RuntimeError, AttributeError):
-                    each.register_hooks(_nothing, gone)
+                    each.register_hooks(nothing, gone)
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
@@ -644,23 +450,6 @@ def remove_saved_tensor_hooks(unpack: Hook) -> None:
         hooks.__enter__()
 
 
-@contextlib.contextmanager
-def before_hooks_are_forbidden(callback: Callable[[], None]) -> Iterator[None]:
-    """`torch.func.grad` and its kin raise an error under saved-tensor hooks."""
-    functions, name = vars(torch._C._autograd), "_saved_tensors_hooks_disable"
-    original = functions[name]
-
-    def forbid(*args: Any, **kwargs: Any) -> Any:
-        callback()
-        return original(*args, **kwargs)
-
-    functions[name] = forbid
-    try:
-        yield
-    finally:
-        functions[name] = original
-
-
 def release_recomputation(frame: FrameType) -> None:
     """Free what activation checkpointing has kept of a recomputation that failed in this frame."""
     if frame.f_code.co_name == "unpack_hook" and frame.f_globals.get("__name__") == "torch.utils.checkpoint":
@@ -676,7 +465,7 @@ def _saved_names(node_type: type) -> list[str]:
 backward_id: Callable[[], int] = _graph_task
 
 
-keeps_graph: Callable[[], bool] = _find(
+keeps_graph: Callable[[], bool] = find(
     "_C._autograd._get_current_graph_task_keep_graph", "a loss's gradient in the place of its logits", lambda: True
 )
 
@@ -694,6 +483,10 @@ def saves_are_hooked() -> bool:
             return False
     except RuntimeError:
         return True
+
+
+def in_compiled_backward() -> bool:
+    return type(current_node()).__name__ == "CompiledFunctionBackward"
 
 
 def is_reentrant_checkpoint(node: Node) -> bool:
@@ -748,20 +541,20 @@ def multiplier(node: Node | None) -> Tensor | None:
 
 # The dispatcher
 
-_Key = _find("_C.DispatchKey", "recovering an RNN or attention in backward")
-_include_key = _find("_C._SetExcludeDispatchKeyGuard", "recovering an RNN or attention in backward")
-_push_mode = _find("_C._push_on_torch_dispatch_stack", "watching a second run")
-_pop_mode = _find("_C._pop_torch_dispatch_stack", "watching a second run")
-_BaseMode: Any = _find("utils._python_dispatch.TorchDispatchMode", "slicing a model", object)
-unobserved: Callable[[], contextlib.AbstractContextManager[object]] = _find(
+_Key = find("_C.DispatchKey", "recovering an RNN or attention in backward")
+_include_key = find("_C._SetExcludeDispatchKeyGuard", "recovering an RNN or attention in backward")
+_push_mode = find("_C._push_on_torch_dispatch_stack", "watching a second run")
+_pop_mode = find("_C._pop_torch_dispatch_stack", "watching a second run")
+_BaseMode: Any = find("utils._python_dispatch.TorchDispatchMode", "slicing a model", object)
+unobserved: Callable[[], contextlib.AbstractContextManager[object]] = find(
     "_C._DisableTorchDispatch", None, contextlib.nullcontext
 )  # hides our own copies from the user's dispatch modes
-without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = _find(
+without_overrides: Callable[[], contextlib.AbstractContextManager[object]] = find(
     "_C.DisableTorchFunction", None, contextlib.nullcontext
 )  # hides our looks at tensors from function modes and from subclasses
-_mode_count = _find("_C._len_torch_dispatch_stack", "recomputing")
-_mode_at = _find("_C._get_dispatch_stack_at", "recomputing")
-without_autocast: Callable[[], contextlib.AbstractContextManager[object]] = _find("_C._DisableAutocast", "recomputing")
+_mode_count = find("_C._len_torch_dispatch_stack", "recomputing")
+_mode_at = find("_C._get_dispatch_stack_at", "recomputing")
+without_autocast: Callable[[], contextlib.AbstractContextManager[object]] = find("_C._DisableAutocast", "recomputing")
 CAN_PUSH_MODES = (
     None not in (_push_mode, _pop_mode, _mode_count, _mode_at, without_autocast) and _BaseMode is not object
 )
@@ -770,7 +563,7 @@ _entered_modes: list[DispatchMode] = []
 _kept_text = ""  # of the latest error that has left one of our modes or kernels
 
 
-def _keep_text(error: Exception) -> None:
+def keep_text(error: Exception) -> None:
     global _kept_text
     _kept_text = str(error)
 
@@ -798,7 +591,7 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         try:
             return self.dispatch(op, args, kwargs or {})
         except Exception as error:
-            _keep_text(error)
+            keep_text(error)
             raise
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -816,11 +609,11 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         modes = active_modes()
         devices = [place + 1 for place, mode in enumerate(modes) if getattr(mode, "is_a_device", False)]
         modes.insert(max(devices, default=0), self)
-        _restack(modes)
+        restack(modes)
 
     def remove(self) -> None:
         """From wherever it is in this thread's stack."""
-        _restack([mode for mode in active_modes() if mode is not self])
+        restack([mode for mode in active_modes() if mode is not self])
 
     @contextlib.contextmanager
     def pushed(self) -> Iterator[None]:
@@ -841,7 +634,7 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         try:
             yield
         finally:
-            _restack([*(mode for mode in active_modes() if mode is not self), self])
+            restack([*(mode for mode in active_modes() if mode is not self), self])
             with _entered_lock:
                 _entered_modes.pop().__exit__(None, None, None)
 
@@ -854,29 +647,11 @@ def active_modes() -> list[Any]:
     return list(map(_mode_at, range(_mode_count())))
 
 
-def _restack(modes: list[Any]) -> None:
+def restack(modes: list[Any]) -> None:
     for _ in range(_mode_count()):
         _pop_mode(None)
     for mode in modes:
         _push_mode(mode)
-
-
-@contextlib.contextmanager
-def modes_may_end_anywhere() -> Iterator[None]:
-    """Leaving `inference_mode` restores the dispatcher's keys, and torch fails if a mode has ended meanwhile."""
-    original = torch.inference_mode.__exit__
-
-    def leave(self: Any, *error: Any) -> None:
-        original(self, *error)
-        modes, spare = active_modes(), DispatchMode()  # torch 2.4 crashes if it pops the last reference to a mode
-        _push_mode(spare)
-        _restack(modes)
-
-    torch.inference_mode.__exit__ = leave  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        torch.inference_mode.__exit__ = original  # type: ignore[method-assign]
 
 
 def op_name(op: AtenOp) -> str:
@@ -911,6 +686,17 @@ def aten(name: str) -> AtenOp | None:
     """From a name such as "conv2d" or "conv2d.padding"."""
     packet, _, overload = name.partition(".")
     return getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
+
+
+_is_dispatched = find("_C._dispatch_has_kernel", "check_indices", nothing)
+
+
+def overloads(name: str) -> list[AtenOp]:
+    """Those of an ATen operation that go through the dispatcher; the others are TorchScript's."""
+    found = (
+        aten(f"{name}.{overload}") for overload in getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
+    )
+    return [op for op in found if op is not None and _is_dispatched(op.name())]
 
 
 def decompose(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -952,7 +738,7 @@ def attends_by_formula(*args: Any, **kwargs: Any) -> bool:
     return bool(_attention_backend(*args, **kwargs) == 0)
 
 
-_attention_backend = _find("_fused_sdp_choice", "attention in chunks on the math backend", _nothing)
+_attention_backend = find("_fused_sdp_choice", "attention in chunks on the math backend", nothing)
 
 
 def log_softmax_backward(grad: Tensor, output: Tensor, out: Tensor) -> None:
@@ -991,153 +777,6 @@ CONVOLUTION = "_convolution"  # what traced and scripted models call
 ASSERTIONS = ("_assert_async",)
 ITEM = "_local_scalar_dense"
 PACK_SEQUENCE = "_pack_padded_sequence"
-
-# Intercepting operations
-#
-# The guard's kernels sit on a dispatch key that torch leaves unused, above autocast and autograd. No tensor has that
-# key, so they run only in a thread that switches it on, and in the backward passes that this thread starts. torch's
-# functions stay the objects that they are, and with the key off an operation costs exactly what it does without us.
-
-_KEY_NAME = "TESTING_ONLY_GenericMode"
-_IN_PLACE = "recovering an operation in place"
-_parse_key = _find("_C._parse_dispatch_key", None) or _find("_C._dispatch_key_parse", _IN_PLACE, _nothing)
-_set_included = _find("_C._dispatch_tls_set_dispatch_key_included", _IN_PLACE)
-_is_included = _find("_C._dispatch_tls_is_dispatch_key_included", _IN_PLACE)
-_make_library = _find("_C._dispatch_library", _IN_PLACE)
-_higher_order_ops = _find("_ops._higher_order_ops", _IN_PLACE)
-_skipped_keys = _find("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", _IN_PLACE)
-_is_dispatched = _find("_C._dispatch_has_kernel", "check_indices", _nothing)
-_key = _parse_key(_KEY_NAME)
-_libraries: list[Any] = [torch.library.Library("aten", "IMPL")]
-_kernels: dict[tuple[AtenOp, bool], list[Callable[..., Any]]] = {}
-
-
-@cache
-def _claim(name: str, feature: str) -> bool:
-    """Let every operation that has no kernel of ours pass a key. Only one library can do that."""
-    if _IN_PLACE in LOST or (key := _parse_key(name)) is None:
-        LOST.setdefault(feature, f"torch._C.DispatchKey.{name}")
-        return False
-    try:
-        _libraries.append(_make_library("IMPL", "_", name))
-        _libraries[-1].fallback_fallthrough()
-    except RuntimeError:
-        LOST[feature] = f"free dispatch key {name}"
-        return False
-    _skipped_keys.append(key)
-    for op in _higher_order_ops.values():
-        op.fallthrough(key)
-    return True
-
-
-CAN_INTERCEPT_OPS = _claim(_KEY_NAME, _IN_PLACE)
-intercept_ops: Callable[[bool], None] = partial(_set_included, _key) if CAN_INTERCEPT_OPS else _nothing
-ops_are_intercepted: Callable[[], bool] = partial(_is_included, _key) if CAN_INTERCEPT_OPS else bool
-
-# Indexing and a lack of memory share a second such key, since they must be seen at every step, or never.
-# It is claimed at its first use.
-_INDEX_KEY_NAME = "TESTING_ONLY_GenericWrapper"
-_index_key = _parse_key(_INDEX_KEY_NAME) if CAN_INTERCEPT_OPS else None
-claim_index_key = cache(partial(_claim, _INDEX_KEY_NAME, "check_indices"))
-intercept_indices: Callable[[bool], None] = _nothing if _index_key is None else partial(_set_included, _index_key)
-indices_are_intercepted: Callable[[], bool] = bool if _index_key is None else partial(_is_included, _index_key)
-
-
-def _call_kernel(kernel: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return kernel(function, args, kwargs)
-
-
-def add_kernel(
-    op: AtenOp,
-    kernel: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
-    for_indices: bool = False,
-    is_last: bool = False,
-) -> None:
-    """While `intercept_ops` is on, send an operation to `kernel(function, args, kwargs)`, with it off meanwhile.
-
-    With `for_indices`, the switch is `intercept_indices`, and `claim_index_key` must have succeeded. Of two kernels,
-    the last is the `function` of the other.
-    """
-    kernels = _kernels.setdefault((op, for_indices), [])
-    kernels.insert(len(kernels) * is_last, kernel)
-    key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
-
-    def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-        switch(False)
-        try:
-            function = partial(op.redispatch, keys.remove(key))
-            for later in kernels[:0:-1]:
-                function = partial(_call_kernel, later, function)
-            return kernels[0](function, args, kwargs)
-        except Exception as error:
-            _keep_text(error)
-            raise
-        finally:
-            switch(True)
-
-    if CAN_INTERCEPT_OPS and key is not None and len(kernels) == 1:
-        hide_from_dynamo(route.__code__, callees_too=True)
-        _libraries[0].impl(op, route, _INDEX_KEY_NAME if for_indices else _KEY_NAME, with_keyset=True)
-
-
-def in_compiled_backward() -> bool:
-    return type(current_node()).__name__ == "CompiledFunctionBackward"
-
-
-_graph_patches = contextlib.ExitStack()
-_graph_threads: set[int] = set()  # those that are in `run_intercepting_graphs`
-
-
-def run_intercepting_graphs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Make a call with `intercept_ops` on only inside Dynamo's graphs, around which Dynamo switches itself off."""
-    dynamo, thread = sys.modules["torch._dynamo.eval_frame"], threading.get_ident()
-    try:
-        with _stance_lock:
-            for name in () if _graph_threads else {"set_eval_frame", "_maybe_set_eval_frame"} & set(vars(dynamo)):
-                _graph_patches.callback(setattr, dynamo, name, getattr(dynamo, name))
-                setattr(dynamo, name, _switch_dynamo)
-            _graph_threads.add(thread)
-        return run(*args, **kwargs)
-    finally:
-        with _stance_lock:
-            _graph_threads.discard(thread)
-            if not _graph_threads:
-                _graph_patches.close()
-
-
-def _switch_dynamo(callback: object) -> object:
-    before = set_eval_frame(None)
-    if threading.get_ident() in _graph_threads:
-        if callback is not None or calls_compiled_code(sys._getframe(1)):
-            intercept_ops(False)
-        elif before is not None:  # which it is not while Dynamo compiles
-            intercept_ops(True)
-    set_eval_frame(callback)
-    return before
-
-
-hide_from_dynamo(_switch_dynamo.__code__, callees_too=False)
-
-
-def overloads(name: str) -> list[AtenOp]:
-    """Those of an ATen operation that go through the dispatcher; the others are TorchScript's."""
-    found = (
-        aten(f"{name}.{overload}") for overload in getattr(getattr(torch.ops.aten, name, None), "overloads", list)()
-    )
-    return [op for op in found if op is not None and _is_dispatched(op.name())]
-
-
-class intercepting_ops:
-    """A context manager. After Ctrl-C, a generator's `finally` may run when the guard has ended, and switch it on."""
-
-    def __init__(self, on: bool) -> None:
-        self._on, self._before = on, ops_are_intercepted()
-
-    def __enter__(self) -> None:
-        intercept_ops(self._on)
-
-    def __exit__(self, *_: object) -> None:
-        intercept_ops(self._before)
 
 
 @contextlib.contextmanager

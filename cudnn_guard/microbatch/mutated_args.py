@@ -13,10 +13,10 @@ from cudnn_guard.state.arguments import ArgumentState, holder_of
 from cudnn_guard.state.snapshot import Snapshot
 from cudnn_guard.state.trees import Arguments
 
-Filled = dict[int | str, Any]  # by an argument's position or name, its key in the output
+MutatedArgs = dict[int | str, Any]  # by an argument's position or name, its key in the output
 
 
-class FillWatch:
+class MutationWatch:
     """A record of the arguments ahead of a run, which finds those that it fills. It refuses any other change."""
 
     def __init__(self, arguments: Arguments) -> None:
@@ -27,7 +27,7 @@ class FillWatch:
     def containers(self) -> set[int]:
         return {key for state in self._states.values() for key in state.ids_of([*state.plain, *state.caches])}
 
-    def find(self, output: Any) -> Filled:
+    def find(self, output: Any) -> MutatedArgs:
         given, states = self._given, self._states
         returned = {id(child): key for key, child in (trees.branches(output) or {}).items()}
         changed = [key for key, state in states.items() if state.have_changed()]
@@ -36,29 +36,29 @@ class FillWatch:
         return {key: returned[id(given[key])] for key in changed}
 
 
-def check_apart(arguments: Arguments, filled: Filled, snapshot: Snapshot) -> None:
+def check_apart(arguments: Arguments, mutated: MutatedArgs, snapshot: Snapshot) -> None:
     """A module that reaches the original in another way would not find there what it has put into the copy."""
     given = _by_key(arguments)
-    own = FillWatch((tuple(given[key] for key in filled), {})).containers()
+    own = MutationWatch((tuple(given[key] for key in mutated), {})).containers()
     values = (value for _, container in snapshot.containers() for value in container.saved.values()) if own else ()
     if not own.isdisjoint(map(id, values)):
         raise Unsplittable("it fills an argument that is also a part of its state")
 
 
-def with_copies(arguments: Arguments, filled: Filled) -> Arguments:
+def with_copies(arguments: Arguments, mutated: MutatedArgs) -> Arguments:
     def copied(key: int | str, value: Any) -> Any:
-        return trees.copy_tree(value, lambda tensor: tensor) if key in filled else value
+        return trees.copy_tree(value, lambda tensor: tensor) if key in mutated else value
 
     args, kwargs = arguments
     return tuple(copied(*each) for each in enumerate(args)), {key: copied(key, value) for key, value in kwargs.items()}
 
 
-def write_back(arguments: Arguments, filled: Filled, output: Any) -> Any:
+def write_back(arguments: Arguments, mutated: MutatedArgs, output: Any) -> Any:
     """The output, with the original arguments in it."""
-    if not filled:
+    if not mutated:
         return output
     given, children = _by_key(arguments), trees.branches(output) or {}
-    originals = {place: _updated(given[key], children[place]) for key, place in filled.items()}
+    originals = {place: _updated(given[key], children[place]) for key, place in mutated.items()}
     return trees.rebuild(output, {**children, **originals})
 
 
