@@ -28,6 +28,7 @@ class Role(enum.Enum):
 _ROLES = {
     **dict.fromkeys(("torch", "cudnn_guard", "wrapt", "tenacity", "contextlib", "functools", "numpy"), Role.TRUSTED),
     **dict.fromkeys(("accelerate.hooks", "accelerate.utils", "triton"), Role.TRUSTED),
+    "transformers.modeling_utils:train": Role.TRUSTED,  # it reads the old mode only to act once on a change
     # GuardCallback sees to what a step logs. Lightning's other state only says which hook is running.
     **dict.fromkeys(("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"), Role.TRUSTED),
     **dict.fromkeys(("lightning.pytorch.loggers", "pytorch_lightning.loggers"), Role.INSTALLED),
