@@ -6,13 +6,13 @@ import time
 from unittest import mock
 
 from cudnn_guard.engine import report
-from cudnn_guard.microbatch import verdicts
+from cudnn_guard.microbatch import specs
 from cudnn_guard.state import device_memory
 
 AFTER_A_FAULT = {
     "report_s": [(report, "environment_for"), (report, "report")],
     "releasing_s": [(device_memory, "release")],
-    "probe_s": [(verdicts, "probe")],
+    "probe_s": [(specs, "probe")],
 }
 
 
