@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from cudnn_guard import torch_private
-from cudnn_guard.holders.program import ITEM, Named
+from cudnn_guard.holders.program import Named
 
 COMPILED = "compiled code"  # in the place of a layer
 _MOST_NODES = 30_000
@@ -35,19 +35,19 @@ class Graphs:
         """`last_update` is the number of the first node that was made after it."""
         self._last_update = last_update
         self.leaves: set[int] = set()  # the ids of those that have been used since
-        self.old_nodes = Counter[str]()  # by the name of the tensor that keeps them
+        self.old_nodes = Counter[str]()  # by the variable that keeps them
         self.inputs: set[int] = set()  # those among them that are no parameters
         self.uses = 0  # of leaves
         self._roots: dict[Any, Named] = {}  # by node
         self._users: defaultdict[Any, list[Any]] = defaultdict(list)
         self._weights: dict[Any, int] = {}  # the id of a leaf that a node takes
         for root in tensors:
-            stack = [root.value.grad_fn]
+            stack, name = [root.value.grad_fn], root.variable
             while stack and len(self._roots) < _MOST_NODES:
                 if (node := stack.pop()) is None or node in self._roots:
                     continue
                 self._roots[node], is_new = root, torch_private.node_number(node) >= last_update
-                self.old_nodes[root.name.removesuffix(ITEM)] += not is_new
+                self.old_nodes[name] += not is_new
                 for child, _ in node.next_functions:
                     if (leaf := getattr(child, "variable", None)) is not None:
                         self._weights[node] = id(leaf)

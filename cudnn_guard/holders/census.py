@@ -217,7 +217,7 @@ class Census:
         self.sizes.update({("variable", name): each.size for name, each in self.variables.items()})
 
     def _variable(self, holder: Named, size: int) -> Variable:
-        name = re.sub(rf"(?:{re.escape(ITEM)})+$", "", holder.name)
+        name = holder.variable
         variable = self.variables.setdefault(name, Variable(name, holder.origin))
         variable.size, variable.count = variable.size + size, variable.count + 1
         variable.rows.update(shape_of(holder.value)[:1])

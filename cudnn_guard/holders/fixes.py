@@ -257,8 +257,9 @@ def _offloading(now: Situation, demand: Demand, usage: Usage) -> Iterator[Change
         else:
             name = now.model_name
             text = f"Call `accelerate.dispatch_model({name}, accelerate.infer_auto_device_map({name}, {budget}))`"
+        instead = "building it on the GPU" if now.program.is_building else '`.to("cuda")`'
         yield Change(
-            f'{text} in place of `.to("cuda")`; the layers beyond that wait on the CPU.', {"weights": size / weights}
+            f"{text} in place of {instead}; the layers beyond that wait on the CPU.", {"weights": size / weights}
         )
 
 

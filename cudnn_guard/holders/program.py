@@ -9,6 +9,7 @@ from __future__ import annotations
 import dis
 import gc
 import inspect
+import re
 import sys
 import threading
 import time
@@ -60,6 +61,11 @@ class Named(NamedTuple):
     depth: int = 0
 
     @property
+    def variable(self) -> str:
+        """The name without its last indices, which all items of nested containers share."""
+        return re.sub(rf"(?:{re.escape(ITEM)})+$", "", self.name)
+
+    @property
     def may_collect(self) -> bool:
         """A tensor in a list is that list's, even while a variable has it too."""
         return (self.origin.is_users and ITEM in self.name) or self.name.startswith(GATHERED_LOGITS)
@@ -82,6 +88,7 @@ class Program:
     functions: list[tuple[str, str]] = field(default_factory=list)  # that are running: the package, and the name
     site: CallSite | None = None  # the first thread's innermost frame outside any model, in the program's own code
     users_files: list[str] = field(default_factory=list)  # of those functions
+    is_building: bool = False  # a module's `__init__` is running, outside any model's call
 
     def all(self, *classes: str) -> list[Named]:
         return [each for name in classes for each in self.objects.get(name, ())]
@@ -232,6 +239,8 @@ def _variables(stack: list[FrameType], program: Program) -> Iterator[Named]:
         if code is module_calls.MODULE_CALL_CODE and not in_model and "self" in variables:
             in_model = True
             program.calls.append(Call(variables["self"], [*variables["args"], *variables["kwargs"].values()]))
+        if code.co_name == "__init__" and not in_model and issubclass(type(variables.get("self")), Module):
+            program.is_building = True
         if own[index]:
             site = site if in_model else CallSite(modules[index], code.co_filename, code.co_name, frame.f_lineno)
             program.users_files.append(code.co_filename)

@@ -18,6 +18,7 @@ Sizes = Counter[tuple[str, str]]  # by a holder's kind and name
 
 _MOST_HOLDERS = 7
 _UNNAMED = ("other", "tensors with no name, such as a new result")
+_UNFINISHED = ("weights", "weights of the model that is being built")
 _STEADY = 3  # a leak's largest step is at most so many times its smallest
 _LEAST_GROWTH = 1e-5  # of all that is held
 
@@ -117,7 +118,8 @@ class Shortage:
 
 
 def _held(census: Census, usage: Usage) -> Sizes:
-    return census.sizes + Counter({_UNNAMED: usage.allocated - census.sizes.total()})
+    rest = _UNFINISHED if census.program.is_building else _UNNAMED
+    return census.sizes + Counter({rest: usage.allocated - census.sizes.total()})
 
 
 def _may_last(key: tuple[str, str], census: Census) -> bool:

@@ -64,7 +64,7 @@ class Situation:
         self._optimizers = {type(each.value).__name__: needs_of(each.value) for each in program.all("torch.Optimizer")}
         self._needs = sum((needs_of(each.value) for each in program.all("torch.Optimizer")), Counter[str]())
         self.optimizer = max(self._optimizers, key=lambda name: self._optimizers[name]["optimizer"], default=None)
-        self.is_loading = not _LOADS.isdisjoint(program.functions)
+        self.is_loading = program.is_building or not _LOADS.isdisjoint(program.functions)
         self._is_updating = ("torch", "step") in program.functions
         gathered = [each for name, each in census.variables.items() if name.startswith(GATHERED_LOGITS)]
         self.gathers_logits = bool(gathered) and (self.trainer or {}).get("eval_accumulation_steps") is None
@@ -119,6 +119,8 @@ class Situation:
         parts["working"] = usage.allocated + moment.requested - parts.total()
         parts["backward"] = max(0, usage.peak - usage.allocated - moment.requested)
         parts["earlier"] = moment.earlier_peak
+        if self.program.is_building:  # its finished layers have no name yet
+            parts["weights"] += parts.pop("working")
         if self.is_loading:
             is_next = [
                 each.on_device or each is self.model or id(each.named.value) in self._components for each in self.models

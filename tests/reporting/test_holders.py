@@ -184,6 +184,28 @@ def test_what_grows_is_named_with_its_rate_and_the_line_to_write(how, line, size
     assert "KiB a step" in str(cudnn_guard.summary())
 
 
+def test_graphs_in_nested_containers_keep_growing_once_they_are_recomputed():
+    def distil():
+        teacher, student, history = Net(depth=2), Net(depth=2), {"targets": []}
+        optimizer = torch.optim.SGD(student.parameters(), lr=0.01)
+        for _ in range(12):
+            history["targets"].append(teacher(x := torch.ones(512, 16)))
+            (student(x) - history["targets"][-1].detach()).square().mean().backward()
+            optimizer.step()
+
+    with inject("out_of_memory", max_bytes=1500 * KIB), safe_cudnn() as guard:
+        distil()
+    assert "recompute" in [each.remedy for each in guard.incidents]
+    growth = next(filter(None, (memory_of(each)["growth"] for each in guard.incidents)))
+    assert "`history`" in growth["holder"] and growth["size"] == pytest.approx(352 * KIB, rel=0.1)
+
+
+def test_a_model_that_is_built_on_the_gpu_is_not_blamed_on_its_input():
+    incident, *_ = incidents_of(Net, 600 * KIB, width=64, depth=8)
+    assert names_in(incident)[0].startswith("weights of")
+    assert "dispatch_model" in incident.fix and "in place of building it on the GPU" in incident.fix
+
+
 def test_a_servers_cache_grows_by_the_call_and_its_keys_stay_out(logs):
     class Service:
         def __init__(self):

@@ -50,7 +50,8 @@ def memory_advice(memory: Memory | None) -> str:
     fix, at_least = memory.fixes[0], "about" if memory.is_whole else "at least"
     more = f", and {amount(memory.growth.size)} more with each {memory.growth.unit}" if memory.growth else ""
     rest = "" if fix.fits else " For the rest, it takes a smaller model or a GPU with more memory."
-    return f"{fix.text} That saves {at_least} {amount(fix.saving)}{more}.{rest}"
+    saving = f" That saves {at_least} {amount(fix.saving)}{more}." if fix.saving or more else ""
+    return f"{fix.text}{saving}{rest}"
 
 
 def less_memory(case: Case, first: Step = (None, "")) -> str:
