@@ -18,7 +18,8 @@ from torch.nn import Embedding, Linear, Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.holders import activations, source
-from cudnn_guard.holders.program import ITEM, Named, Origin, Program, attributes, layers
+from cudnn_guard.holders.program import ITEM, Named, Origin, Program, layers
+from cudnn_guard.state.containers import attributes
 from cudnn_guard.state.module_index import unwrapped
 from cudnn_guard.state.tensors import shape as shape_of
 

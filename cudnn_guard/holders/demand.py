@@ -11,8 +11,8 @@ import torch
 
 from cudnn_guard.allocator import fallback
 from cudnn_guard.holders.census import size_of, weights_of
-from cudnn_guard.holders.program import attributes
 from cudnn_guard.state import device_memory
+from cudnn_guard.state.containers import attributes
 
 # The parts of a demand. Those of a pass but the first grow with the batch.
 LASTING = ("weights", "optimizer", "variables")

@@ -16,8 +16,9 @@ from cudnn_guard.diagnosis.text import amount
 from cudnn_guard.holders.activations import stack_of
 from cudnn_guard.holders.census import CHECKPOINTING_FLAGS, Variable
 from cudnn_guard.holders.demand import PER_BATCH, Demand, Usage
-from cudnn_guard.holders.program import attributes, classes_of
+from cudnn_guard.holders.program import classes_of
 from cudnn_guard.holders.situation import Situation
+from cudnn_guard.state.containers import attributes
 
 _USABLE = 0.88  # of the limit; the rest is for the allocator's holes
 _WORTH_SAYING = 0.1  # of the peak

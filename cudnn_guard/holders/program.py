@@ -18,7 +18,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from types import CodeType, FrameType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,6 +27,7 @@ from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
 from cudnn_guard.reporting.call_site import CallSite, is_users
+from cudnn_guard.state.containers import attributes
 from cudnn_guard.torch_private import module_calls
 
 ITEM = "[...]"  # in a name, for any index or key: a key may be a secret
@@ -104,16 +105,6 @@ def search(failed: Sequence[FrameType] = (), target: object = None) -> Program:
     walk.run((root for root in roots if not root.origin.is_users), _SECONDS / 2, _LIBRARY_DEPTH)
     program.tensors.sort(key=lambda each: (each.origin.in_model, not each.may_collect, not each.origin.is_users))
     return program
-
-
-def attributes(value: object) -> dict[str, Any]:
-    """Its `__dict__`, unless its class has made that a property."""
-    if type(value) is ModuleType:  # of which there are thousands
-        return vars(value)
-    descriptor = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
-    is_plain = type(descriptor) in (GetSetDescriptorType, MemberDescriptorType)
-    found = descriptor.__get__(value) if descriptor is not None and is_plain else None
-    return found if type(found) is dict else {}
 
 
 def classes_of(value: object) -> set[str]:

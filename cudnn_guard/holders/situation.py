@@ -17,8 +17,9 @@ from cudnn_guard import torch_private
 from cudnn_guard.holders.activations import COMPILED, block_of
 from cudnn_guard.holders.census import CHECKPOINTING_FLAGS, Census
 from cudnn_guard.holders.demand import Demand, Usage, needs_of
-from cudnn_guard.holders.program import GATHERED_LOGITS, ITEM, Program, attributes, classes_of
+from cudnn_guard.holders.program import GATHERED_LOGITS, ITEM, Program, classes_of
 from cudnn_guard.reporting import call_site
+from cudnn_guard.state.containers import attributes
 from cudnn_guard.state.module_index import unwrapped
 
 _EVALUATES = re.compile(r"(?i)_?(?:eval|valid|val_|test$|test_(?:step|epoch|model)|predict|infer)")

@@ -10,6 +10,7 @@ import enum
 import math
 import sys
 from collections import defaultdict
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -53,6 +54,8 @@ _REDUCTIONS = {
         Reduced.STATISTIC,
     ),
 }
+_ALONG_A_DIM = ("index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy")
+_SHIFTS = ("roll", "flip")
 _LIMITS = ("lt", "le", "gt", "ge", "clamp", "clamp_max", "minimum")
 _SELECTIONS = ("nonzero", "masked_select", "unique", "_unique")  # their results' shapes depend on values
 # They look at a mask to find a faster kernel, with the same result.
@@ -73,6 +76,10 @@ class AcrossRows:
         self.is_in_doubt = False  # whether each call must be compared with one in which its rows have other neighbours
         self._sites = sites
         self._reduced: dict[int, Reduced] = {}  # by storage
+        self._given: set[int] = set()  # the storages of the arguments, and of what is made of their values alone
+
+    def see_inputs(self, inputs: list[Tensor]) -> None:
+        self._given = tensors.storages(inputs)
 
     def sites_that_differ(self, other: AcrossRows) -> frozenset[Site]:
         return frozenset(site for site, extents in self.extents.items() if other.extents.get(site, extents) != extents)
@@ -89,6 +96,7 @@ class AcrossRows:
             self.items += args[0].numel() if selects else 1
         if name == torch_private.PACK_SEQUENCE:  # which trims to the longest row
             self.is_in_doubt = True
+        self._see_indices(op, name, args, result)
         kind = self._inherited(op, name, args, kwargs) if self._reduced else 0
         if (extent := _extent(op, name, args, kwargs, result)) is not None:
             width = args[-1].shape[-1] if name in _PRODUCTS else None  # tells the layers of a `Sequential` apart
@@ -96,6 +104,8 @@ class AcrossRows:
             if site in self._sites:
                 if name == "slice":
                     raise MixesRows("it cuts the rows off at a limit, such as a capacity")
+                if name in _SHIFTS:
+                    raise MixesRows("it moves values from row to row")
                 counts = name in ("sum", *_SCATTERED_SUMS) and not args[0].is_floating_point()
                 own, result = Reduced.COUNT if counts else _REDUCTIONS[name], result[1] if name == "sort" else result
                 kind = max(kind, own)
@@ -111,6 +121,22 @@ class AcrossRows:
         if self._kind(tensor) in (Reduced.COUNT, Reduced.STATISTIC):
             raise MixesRows(_READS_STATISTIC)
         self.items += tensor.numel()
+
+    def _see_indices(self, op: AtenOp, name: str, args: tuple[Any, ...], result: Any) -> None:
+        """An index among the arguments counts the rows of the whole batch, whatever it holds in this call."""
+        for number, (index, size) in enumerate(lookups(name, args)):
+            self.extents[site := (op, number, *caller())].add(size)
+            if site in self._sites and self._is_given(index):
+                raise MixesRows("it picks rows by an index that it is given")
+        operands = [each for each in trees.tensors(args) if each.dim() and each.dtype != torch.bool]
+        finds_places = name in _REDUCTIONS or name.startswith((*_SELECTIONS, "repeat_interleave", "searchsorted"))
+        if operands and not finds_places and all(map(self._is_given, operands)):
+            self._given |= tensors.storages(trees.tensors(result))
+        else:
+            self._given -= tensors.storages(trees.tensors(result))
+
+    def _is_given(self, tensor: Tensor) -> bool:
+        return not self._given.isdisjoint(tensors.storages([tensor]))
 
     def _inherited(self, op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
         kinds = [self._kind(tensor) for tensor in trees.tensors((args, kwargs))]
@@ -153,6 +179,23 @@ def _calling_frame() -> FrameType | None:
     return frame
 
 
+def lookups(name: str, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, int]]:
+    """Each index tensor of a call, with the size that it indexes."""
+    name = name.rstrip("_")
+    if name in _ALONG_A_DIM and args[0].dim():
+        yield args[2], args[0].shape[args[1]]
+    elif name == "embedding":
+        yield args[1], len(args[0])
+    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
+        yield args[1][args[1] != args[4]], args[0].shape[min(1, args[0].dim() - 1)]
+    elif name in ("index", "index_put"):
+        dim = 0
+        for index in args[1]:
+            if index is not None and index.dtype not in (torch.bool, torch.uint8):
+                yield index, args[0].shape[dim]
+            dim += index.dim() if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
+
+
 def _has_mask(indices: list[Tensor | None]) -> bool:
     return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
@@ -161,7 +204,12 @@ def _extent(op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     """How many elements a reduction combines; or how many there are for a slice whose bound lies beyond them."""
     if name == "arange":
         return len(result)
-    if name not in (*_REDUCTIONS, "slice") or not args or not isinstance(args[0], Tensor) or args[0].is_nested:
+    if (
+        name not in (*_REDUCTIONS, *_SHIFTS, "slice")
+        or not args
+        or not isinstance(args[0], Tensor)
+        or args[0].is_nested
+    ):
         return None
     if name in _PRODUCTS:
         return int(args[-2].shape[-1])
@@ -171,5 +219,5 @@ def _extent(op: AtenOp, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     if name == "slice":
         size = shape[named.get("dim", 0)]
         return size if any(size < abs(named.get(bound) or 0) < 2**31 for bound in ("start", "end")) else None
-    dim = named.get("dim", -1 if name in ("topk", "kthvalue", "mode", "sort") else None)
+    dim = named.get("dim", -1 if name in ("topk", "kthvalue", "mode", "sort") else named.get("dims"))
     return int(math.prod(shape[each] for each in ([dim] if isinstance(dim, int) else dim or range(len(shape)))))

@@ -86,7 +86,7 @@ class MicroBatchCall:
         inputs = trees.tensors(arguments)
         self._skeleton = trees.copy_tree(arguments, lambda _: torch.empty(0, device="meta"))
         self._input_spans = list(batch_dims.spans(arguments, spec.inputs))
-        verifier = Verifier(spec, self.rollback)
+        verifier = Verifier(self.module, spec, self.rollback)
         whole: Any = None
         leaves: dict[int, Tensor] = {}
         learns: list[bool] = []

@@ -20,6 +20,7 @@ from cudnn_guard.microbatch import batch_dims, candidates, shape_trace
 from cudnn_guard.microbatch.across_rows import MixesRows, Site
 from cudnn_guard.microbatch.batch_dims import SAME, SAMPLES, BatchDims, Unsplittable
 from cudnn_guard.microbatch.mutated_args import MutatedArgs
+from cudnn_guard.microbatch.outer_settings import OuterSettings
 from cudnn_guard.microbatch.probe_run import ProbeResult, ProbeRunner
 from cudnn_guard.state import ranks, tensors, trees
 from cudnn_guard.state.checksums import are_finite
@@ -54,6 +55,7 @@ class SplitSpec:
     is_compiled: bool = False
     counters: frozenset[str] = frozenset()  # the attributes that each call changes
     path: Path = field(default_factory=Path, compare=False)  # that its checked calls have taken
+    settings: OuterSettings | None = field(default=None, compare=False)  # as those calls have read them
     calls: int = field(default=0, compare=False)  # that have passed their checks
     reach: int = field(default=1, compare=False)  # so many times the batch would run the same code
     batches: set[int] = field(default_factory=set, compare=False)  # the other sizes of batch that are known to

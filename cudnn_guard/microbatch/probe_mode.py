@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cudnn_guard import torch_private
-from cudnn_guard.microbatch.across_rows import AcrossRows, only_chooses_a_kernel
+from cudnn_guard.microbatch.across_rows import AcrossRows, lookups, only_chooses_a_kernel
 from cudnn_guard.microbatch.batch_dims import Unsplittable
 from cudnn_guard.state import ranks
 from cudnn_guard.state.effects.tensor_effects import RATES
@@ -19,7 +19,6 @@ from cudnn_guard.torch_private import AtenOp
 
 _MASKS = ("bernoulli", "bernoulli_")
 _NOISE = ("normal", "normal_", "uniform", "uniform_", "exponential_", "rand", "rand_like", "randn", "randn_like")
-_ALONG_A_DIM = ("index_select", "gather", "scatter", "scatter_add", "scatter_reduce", "index_add", "index_copy")
 _REJECT_NAN = ("binary_cross_entropy", "multinomial", *_MASKS, *torch_private.ASSERTIONS)
 
 
@@ -47,7 +46,7 @@ class ProbeMode(torch_private.DispatchMode):
             raise Unsplittable("it has a random generator of its own, or scales gradients by frequency")
         if self.poisoned and name in _REJECT_NAN:
             raise ValueError(f"{name} does not take NaN")
-        for index, size in _lookups(name, args):
+        for index, size in lookups(name, args):
             if index.numel() and index.dtype != torch.bool and not -size <= index.min() <= index.max() < size:
                 raise IndexError(f"{name} would be out of range")
         if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
@@ -72,20 +71,3 @@ class PythonReads(TorchFunctionMode):
         if function in (Tensor.tolist, Tensor.numpy, Tensor.__array__) and not only_chooses_a_kernel():
             self._on_read(args[0])
         return function(*args, **(kwargs or {}))
-
-
-def _lookups(name: str, args: tuple[Any, ...]) -> Iterator[tuple[Tensor, int]]:
-    """Each index tensor of a call, with the size that it indexes."""
-    name = name.rstrip("_")
-    if name in _ALONG_A_DIM and args[0].dim():
-        yield args[2], args[0].shape[args[1]]
-    elif name == "embedding":
-        yield args[1], len(args[0])
-    elif name in ("nll_loss_forward", "nll_loss2d_forward"):
-        yield args[1][args[1] != args[4]], args[0].shape[min(1, args[0].dim() - 1)]
-    elif name in ("index", "index_put"):
-        dim = 0
-        for index in args[1]:
-            if index is not None and index.dtype not in (torch.bool, torch.uint8):
-                yield index, args[0].shape[dim]
-            dim += index.dim() if index is not None and index.dtype in (torch.bool, torch.uint8) else 1

@@ -85,6 +85,7 @@ class ProbeRunner:
         with torch.inference_mode(False):  # so that the copies count changes in place
             arguments = trees.copy_tree(arguments, tensors.fresh_copy)
         inputs, mode = trees.tensors(arguments), ProbeMode(across, poisoned)
+        across.see_inputs(inputs)
         hooks, first_node = torch_private.users_hook_count(), next_node_number(self.replica.module)
         with mode.pushed(), PythonReads(across.see_tensor):
             output, mutated = self.call(arguments)

@@ -75,7 +75,7 @@ def forget(model: Module) -> None:
 
 def _still_holds(spec: SplitSpec, count: int) -> bool:
     rows = max(spec.batch // count, spec.smallest)
-    return rows >= spec.borrowed_for and not spec.path.globals_have_changed()
+    return rows >= spec.borrowed_for and not (spec.settings and spec.settings.have_changed())
 
 
 def _borrow(

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from cudnn_guard import torch_private
 from cudnn_guard.engine.best_effort import is_from_a_handler
@@ -17,6 +17,7 @@ from cudnn_guard.engine.fault import recognise
 from cudnn_guard.microbatch import batch_dims
 from cudnn_guard.microbatch.across_rows import only_chooses_a_kernel
 from cudnn_guard.microbatch.batch_dims import Unsplittable
+from cudnn_guard.microbatch.outer_settings import OuterSettings
 from cudnn_guard.microbatch.probe import SplitSpec
 from cudnn_guard.microbatch.probe_mode import PythonReads
 from cudnn_guard.microbatch.probe_run import check_graph, run_checked
@@ -32,8 +33,8 @@ _TRUSTED = {Path(torch.__file__).parent, Path(__file__).parents[1]}  # torch's b
 class Verifier:
     """The checks of one call in micro-batches."""
 
-    def __init__(self, spec: SplitSpec, rollback: Rollback) -> None:
-        self._spec, self._rollback = spec, rollback
+    def __init__(self, module: Module, spec: SplitSpec, rollback: Rollback) -> None:
+        self._module, self._spec, self._rollback = module, spec, rollback
         self._values: list[list[object]] = []  # that Python has read, in each micro-batch
         self._sizes: set[int] = set()
 
@@ -97,6 +98,7 @@ class Verifier:
         others = others if in_full else max(others, spec.most(spec.borrowed_for))
         if count < spec.batch and not spec.caveats and (in_full or spec.is_untried):
             self._compare(whole, others, others if in_full else 1, prepare)
+        spec.settings = spec.settings or OuterSettings(spec.path, self._module)
         spec.calls, spec.is_untried = spec.calls + 1, False
 
     def _compare(

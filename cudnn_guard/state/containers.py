@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import OrderedDict, deque
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -104,3 +105,13 @@ def _same(old: Any, new: Any) -> bool:
     if isinstance(old, Tensor) and isinstance(new, Tensor) and old.is_meta and new.is_meta:
         return True  # offloading puts a new one in each weight's place at every call
     return old is new or (type(old) is type(new) and trees.is_constant(old) and trees.is_constant(new) and old == new)
+
+
+def attributes(value: object) -> dict[str, Any]:
+    """Its `__dict__`, unless its class has made that a property."""
+    if type(value) is ModuleType:  # of which there are thousands
+        return vars(value)
+    descriptor = next((vars(base)["__dict__"] for base in type(value).__mro__ if "__dict__" in vars(base)), None)
+    is_plain = type(descriptor) in (GetSetDescriptorType, MemberDescriptorType)
+    found = descriptor.__get__(value) if descriptor is not None and is_plain else None
+    return found if type(found) is dict else {}

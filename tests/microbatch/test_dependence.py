@@ -1,7 +1,10 @@
 """Dependence on the batch that a few rows do not show, and specs that must not be reused."""
 
+import os
 import random
 from functools import partial
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -36,6 +39,7 @@ ACROSS_ROWS = {
     "clamped maximum": lambda h: h / h.abs().max().clamp(min=0.95),
     "position": lambda h: h * (torch.arange(len(h)) < 8)[:, None],
     "last rows": lambda h: torch.cat([h[:-8], h[-8:] * 2]),
+    "the row before, where a value is rare": lambda h: torch.where(h > 0.93, h.roll(1, 0), h),
     "mixup now and then": lambda h: h + h.flip(0) if random.random() < 0.4 else h,
 }
 
@@ -75,13 +79,84 @@ def by_tensor():
     return net, lambda x, on: (net.share.fill_(on).clone(), plain_step(net, x))
 
 
-@pytest.mark.parametrize("build", [by_argument, by_attribute, by_builtin_attribute, by_closure, by_tensor])
+def by_dim(read, write):
+    """No branch shows the change."""
+    net = Net(read)
+    return net, lambda x, on: (write(int(not on)), plain_step(net, x))
+
+
+CONFIG = SimpleNamespace(head={"dim": 1})
+
+
+def by_nested_global():
+    return by_dim(lambda _, hidden: hidden.softmax(CONFIG.head["dim"]), lambda dim: CONFIG.head.update(dim=dim))
+
+
+def by_nonlocal():
+    dim = 1
+
+    def write(value):
+        nonlocal dim
+        dim = value
+
+    return by_dim(lambda _, hidden: hidden.softmax(dim), write)
+
+
+def by_class_attribute():
+    class Head(nn.Module):
+        def forward(self, hidden):
+            return hidden.softmax(self.dim)
+
+    net = Net(lambda net, hidden: net.head(hidden), head=Head())
+    return net, lambda x, on: (setattr(Head, "dim", int(not on)), plain_step(net, x))
+
+
+def by_environment():
+    return by_dim(lambda _, h: h.softmax(int(os.getenv("HEAD_DIM"))), lambda dim: os.environ.update(HEAD_DIM=str(dim)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        *(by_argument, by_attribute, by_builtin_attribute, by_closure, by_tensor),
+        *(by_nested_global, by_nonlocal, by_class_attribute, by_environment),
+    ],
+)
+@mock.patch.dict(os.environ)
 def test_a_verdict_holds_for_its_own_settings_only(build):
     def job():
         (net, step), switches = build(), [number == LATE for number in reversed(range(LATE + 2))]
         return net, lambda x: step(x, switches.pop())
 
     assert ending(job, Trial(lasting=True)) == "equal"
+
+
+PICKS = {
+    "index": lambda hidden, parent: hidden[parent.clamp(min=0)],
+    "index_select": lambda hidden, parent: hidden.index_select(0, parent.float().relu().long()),
+    "gather": lambda hidden, parent: hidden.gather(0, parent.abs()[:, None].expand_as(hidden) // 2),
+}
+
+
+@pytest.mark.parametrize("pick", PICKS)
+def test_an_index_of_rows_among_the_arguments_is_never_split_though_it_is_unused_at_first(pick):
+    def job():
+        net = Net(lambda _, h, parent: h + torch.where(parent[:, None] >= 0, PICKS[pick](h, parent), 0))
+        parents = [torch.arange(ROWS) % 2, *[torch.full((ROWS,), -1)] * (LATE + 1)]
+        return net, lambda x: plain_step(net, x, parents.pop(0 if len(parents) == 1 else -1))
+
+    assert ending(job, Trial(lasting=True)) == "equal"
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_an_index_within_each_row_is_split(flat):
+    def pick(_, hidden, column):
+        rows = torch.arange(len(hidden))
+        return hidden * (hidden.flatten()[rows * 8 + column] if flat else hidden[rows, column])[:, None]
+
+    with safe_cudnn():
+        spec = specs.of(Net(pick), ((torch.randn(ROWS, 8), torch.randint(8, (ROWS,))), {}), scope.current())
+    assert spec.inputs == {0: {0: 0, 1: 0}}
 
 
 def test_a_module_whose_cache_is_keyed_by_the_batchs_size_runs_whole():

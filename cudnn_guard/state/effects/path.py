@@ -6,7 +6,6 @@ from functools import partial
 from types import CodeType, FrameType
 from typing import Any
 
-from cudnn_guard.state import trees
 from cudnn_guard.state.effects import instructions
 from cudnn_guard.state.effects.bytecode import listing_of
 from cudnn_guard.state.effects.known import Role
@@ -21,27 +20,24 @@ class Path:
 
     def __init__(self) -> None:
         self._steps: dict[int, tuple[CodeType, set[int]]] = {}  # the offsets, by the id of a function's code
-        self._globals: list[tuple[dict[str, Any], str, Any]] = []  # the plain values that the program's own code names
+        self.own_code: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # the program's, with its globals
 
     def steps_of(self, frame: FrameType, role: Role) -> set[int]:
-        code, namespace = frame.f_code, frame.f_globals
+        code = frame.f_code
         if id(code) not in self._steps:
             self._steps[id(code)] = code, set()
-            named = (name for name in code.co_names if role is Role.OWN and name in namespace)
-            self._globals += [(namespace, n, namespace[n]) for n in named if isinstance(namespace[n], trees.SCALARS)]
+            if role is Role.OWN:
+                self.own_code[id(code)] = code, frame.f_globals
         return self._steps[id(code)][1]
 
     def add(self, other: Path) -> None:
         for key, (code, steps) in other._steps.items():
             self._steps.setdefault(key, (code, set()))[1].update(steps)
-        self._globals = other._globals
+        self.own_code |= other.own_code
         self.has_compiled_code |= other.has_compiled_code
 
     def includes(self, other: Path) -> bool:
         return all(key in self._steps and steps <= self._steps[key][1] for key, (_, steps) in other._steps.items())
-
-    def globals_have_changed(self) -> bool:
-        return any(namespace.get(name) is not value for namespace, name, value in self._globals)
 
 
 class PathFollower(Tracer):
