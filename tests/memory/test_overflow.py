@@ -151,7 +151,7 @@ def test_beyond_the_limit_the_error_is_raised_with_a_report(monkeypatch, nothing
 @pytest.mark.parametrize(("limit", "room"), [(None, 1000), (500, 500), (10**9, 1750)])
 def test_a_rank_has_its_share_of_what_is_free(monkeypatch, limit, room):
     monkeypatch.setattr(host_memory, "available", lambda: 8000)
-    monkeypatch.setattr(fallback, "_buffers", 0)
+    monkeypatch.setattr(fallback._limits, "buffers", 0)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert fallback.room(limit) == room
 
