@@ -236,7 +236,7 @@ class Recorder(torch_private.DispatchMode):
         arguments = [*args[:3], None, None, *args[5:]] if kind.is_batch_norm and args[5] else list(args)
         if target is not None and target.segment != self._segment:
             return
-        newly_held, largest, learns, found = 0, 0, False, []
+        newly_held, largest, learns, found, has_floats = 0, 0, False, [], False
         for within, place in _tensors_among(arguments):
             tensor = original = within[place]
             if type(tensor) is not Tensor and type(tensor) is not Parameter:
@@ -250,6 +250,7 @@ class Recorder(torch_private.DispatchMode):
                     return  # a view that its schema does not admit
             nbytes, is_fresh = storage.nbytes(), value is None or value.data is None
             learns, largest = learns or original.requires_grad, max(largest, nbytes)
+            has_floats = has_floats or tensor.dtype.is_floating_point
             has_recipe = value is not None and value.call is not None and value.segment == self._segment
             is_made = has_recipe and (value is target or not is_fresh or _SMALL_INPUT * nbytes > size)
             weighs = not has_recipe and is_weight(tensor)
@@ -257,6 +258,8 @@ class Recorder(torch_private.DispatchMode):
                 newly_held += nbytes
             found.append((within, place, tensor, storage, value, is_made, weighs, is_here))
         if (kind.is_heavy and not learns) or newly_held > _MOST_HELD * size:  # a frozen part of a model saves nothing
+            return
+        if not has_floats and kwargs.get("dtype") is None and _has_default_dtype(result):
             return
         if is_planned and target is None:
             saved = self._saved_bytes / (1 if kind.is_heavy and size <= largest else 1.5)
@@ -316,6 +319,11 @@ class Recorder(torch_private.DispatchMode):
             for storage in gone:
                 self._held.pop(id(storage), None)
             self._cut()
+
+
+def _has_default_dtype(result: Any) -> bool:
+    """Of an operation that has been given no such type. The default may be another one by the time of its replay."""
+    return any(each.dtype == torch.get_default_dtype() for each in trees.tensors(result))
 
 
 def _tensors_among(arguments: list[Any]) -> list[tuple[list[Any], int]]:

@@ -60,6 +60,14 @@ def with_own_hooks(a, b, weight):
         return (a * b).tanh()
 
 
+def in_double_precision(a, b, weight):
+    torch.set_default_dtype(torch.float64)
+    try:
+        return (a * ((b > 0).int() / 3) * torch.ones(SIDE, SIDE)).float()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def normalised(a, b, weight):
     mean, variance = torch.zeros(SIDE), torch.ones(SIDE)
     first = F.batch_norm(a, mean, variance, training=False).sin()
@@ -98,6 +106,7 @@ STEPS = [
     lambda a, b, weight: checkpoint(lambda x: x.sin().cos(), a + 0, use_reentrant=False),
     under_autocast,
     with_own_hooks,
+    in_double_precision,
     normalised,
     without_grad,
 ]
