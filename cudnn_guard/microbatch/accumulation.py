@@ -20,6 +20,7 @@ from cudnn_guard.engine.settings import MicroBatch, SplitOptions
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.microbatch import counts, loss_terms, step_batches
 from cudnn_guard.microbatch.loss_terms import Term
+from cudnn_guard.microbatch.outcome import Outcome
 from cudnn_guard.microbatch.probe import BATCH_NORM, CHANCE
 from cudnn_guard.microbatch.running_stats import RunningStats
 from cudnn_guard.state import ranks, tensors
@@ -40,6 +41,7 @@ from cudnn_guard.state.weak import put_bounded
 _EDITS = "with `accumulate=`, it must leave the gradients alone after backward: clip and clear them outside"
 _STATE = "the model's state would advance once for each micro-batch, and not once for the batch"
 _NO_MEAN = "its loss is no single mean whose micro-batches can be weighted; `split=` can give their weights"
+_MIXES = "its loss depends on which rows share a micro-batch, as a contrastive loss does"
 _NO_SUM = 'its loss is no sum over the batch, as `accumulate="sum"` says'
 
 
@@ -81,8 +83,17 @@ class Accumulated(counts.Counted[StepTarget]):
     def _accumulate(self, step: StepTarget) -> Any:
         if self.path is not None:
             with contextlib.suppress(NewPath):
-                return _Accumulation(self, step, follows=True).run()
-        return _Accumulation(self, step, follows=False).run()
+                return _Accumulation(self, step, split(step, self.count), follows=True).run()
+        expected = self._in_other_company(step)
+        return _Accumulation(self, step, split(step, self.count), follows=False).run(expected)
+
+    def _in_other_company(self, step: StepTarget) -> Outcome | None:
+        """The outcome with the rows dealt out in another way, where that must be the same."""
+        options = step.history.split_options
+        if options is None or options.split or not options.accumulate or may_be_inexact(step.models()):
+            return None
+        parts = step_batches.split_rows(step.arguments, self.count, step.scope.settings.min_batch, in_turn=True)
+        return _Accumulation(self, step, parts, follows=False).rehearse() if parts[0][2] > 1 else None
 
 
 def split(step: StepTarget, count: int) -> list[MicroBatch]:
@@ -120,12 +131,12 @@ def _shapes(layout: tuple[Any, ...]) -> list[object]:
 class _Accumulation:
     """One run through all micro-batches. If one fails, everything is taken back."""
 
-    def __init__(self, plan: Accumulated, step: StepTarget, follows: bool) -> None:
+    def __init__(self, plan: Accumulated, step: StepTarget, parts: list[MicroBatch], follows: bool) -> None:
         """It `follows` the path of earlier calls, or else it is checked for side effects."""
         self._plan, self._step, self._log, self._follows = plan, step, step.record.gradients, follows
         step.observer = self
         self._options = step.history.split_options or SplitOptions()
-        self._parts = split(step, plan.count)
+        self._parts, self._rounding = parts, 0.0
         self._whole_shapes = _shapes(step.record.first_layout)  # of the first model call, when it failed
         self._check: SideEffectCheck | None = None
         self._path = Path()
@@ -141,20 +152,30 @@ class _Accumulation:
         self._earlier: dict[int, Tensor] = {}  # the gradients of earlier steps
         self._sums: dict[int, Tensor] = {}  # those of the finished micro-batches, out of the reach of `zero_grad`
 
-    def run(self) -> Any:
+    def rehearse(self) -> Outcome | None:
+        """Run, and take everything back. There is no outcome to compare if the step draws random numbers."""
+        random = RandomState.capture(python=False)
+        try:
+            self._run_parts()
+            return None if self._has_drawn(random) else self._outcome()
+        finally:
+            self._take_back(random)
+
+    def run(self, expected: Outcome | None = None) -> Any:
         random, given = RandomState.capture(python=False), [float(weight) for _, _, weight in self._parts]
         try:
-            results = [self._run_part(part) for part in self._parts]
-            if not random.is_current() and not self._threads.obstacle():
+            results = self._run_parts()
+            if self._has_drawn(random):
                 self._flag(CHANCE)
             for start in () if self._follows else self._starts.values():
                 if any(start.snapshot.changes()) or start.snapshot.tensors_have_changed(statistics_too=False):
                     raise NotApplicable(_STATE)
+            rounding = max(self._rounding, tensors.rounding(list(self._leaves.values())))
+            if expected is not None and not expected.agrees_with(self._outcome(), rounding):
+                raise NotApplicable(_MIXES)
             result = self._merge(results, given)
-        except BaseException as error:
+        except BaseException:
             self._take_back(random)
-            if isinstance(error, SideEffect):  # it rules out micro-batches, but not one more call
-                raise NotApplicable(f"with `accumulate=` or `split=`, {error}") from None
             raise
         if not self._follows:
             self._plan.path = self._plan.path or Path()
@@ -174,6 +195,7 @@ class _Accumulation:
             raise NotApplicable("splitting its arguments does not make the model's batch any smaller")
         if call.rollback is None:
             raise NotApplicable(call.retry_blocker)
+        self._rounding = max(self._rounding, tensors.rounding(call.inputs()))  # it may be under autocast
         is_new = id(call.module) not in self._starts
         if is_new:
             self._starts[id(call.module)] = call.rollback if self._follows else Rollback.of(index_of(call.module, True))
@@ -213,6 +235,20 @@ class _Accumulation:
     def after_backward(self, backward: BackwardPass) -> None:
         if not self._follows:  # not every edit shows in a version counter, but this check synchronises
             self._gradients = Checksum(leaf.grad for leaf in self._leaves.values() if leaf.grad is not None)
+
+    def _run_parts(self) -> list[Any]:
+        try:
+            return [self._run_part(part) for part in self._parts]
+        except SideEffect as effect:  # it rules out micro-batches, but not one more call
+            raise NotApplicable(f"with `accumulate=` or `split=`, {effect}") from None
+
+    def _has_drawn(self, random: RandomState) -> bool:
+        return not random.is_current() and not self._threads.obstacle()
+
+    def _outcome(self) -> Outcome:
+        total = sum(self._weights)
+        losses = [float(loss) * weight / total for loss, weight in zip(self._losses, self._weights, strict=False)]
+        return Outcome.of(losses, self._sums, sum(weight for _, _, weight in self._parts) / total)
 
     def _run_part(self, part: MicroBatch) -> Any:
         args, kwargs, weight = part

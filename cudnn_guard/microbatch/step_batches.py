@@ -29,13 +29,17 @@ class Losses(NamedTuple):
         return all(math.isclose(each * self.values[0], loss * float(results[0]), rel_tol=1e-5) for each, loss in pairs)
 
 
-def split_rows(arguments: Arguments, count: int, min_batch: int) -> list[MicroBatch]:
-    """Cut the arguments into micro-batches. Every tensor must have the batch first, or be in a list of samples."""
+def split_rows(arguments: Arguments, count: int, min_batch: int, in_turn: bool = False) -> list[MicroBatch]:
+    """Cut the arguments into micro-batches, or deal their rows out `in_turn`.
+
+    Every tensor must have the batch first, or be in a list of samples.
+    """
     for batch, guess in candidates.candidates(arguments):
         pairs = zip(trees.tensors(arguments), batch_dims.spans(arguments, guess), strict=True)
         if all(span.row is not None or span.dim == 0 or tensor.numel() == 1 for tensor, span in pairs):
             ranges = batch_dims.divide(batch, max(1, min(count, batch // min_batch)))
-            parts = ((batch_dims.select(arguments, guess, rows, batch), len(rows)) for rows in ranges)
+            dealt = [list(range(first, batch, len(ranges))) for first in range(len(ranges))] if in_turn else ranges
+            parts = ((batch_dims.select(arguments, guess, rows, batch), len(rows)) for rows in dealt)
             return [(args, kwargs, size) for (args, kwargs), size in parts]
     raise NotApplicable(
         "not every tensor among its arguments has the batch in dimension 0; `split=` can say how to cut them"

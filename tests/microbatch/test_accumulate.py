@@ -184,3 +184,49 @@ def test_a_meter_sees_the_whole_batch_since_the_model_is_split_instead():
     with inject("out_of_memory", layer=model[0], max_batch=4) as fault:
         step(torch.ones(8, 4))
     assert fault.fired and meter == [8] and model[0].bias.grad == 8
+
+
+ACROSS_ROWS = {
+    "contrastive": lambda out, y: F.cross_entropy(out @ out.T, torch.arange(len(out))),
+    "dice": lambda out, y: ((out.sigmoid() * y[:, None]).sum(0) / (out.sigmoid().sum(0) + y.sum())).mean(),
+    "advantages": lambda out, y: ((out - out.detach())[:, 0].exp() * (y - y.float().mean())).mean(),
+    "hard examples": lambda out, y: F.cross_entropy(out, y, reduction="none").topk(len(y) // 4).values.mean(),
+    "balanced classes": lambda out, y: F.cross_entropy(out, y, weight=1 / (1 + y.bincount(minlength=4))),
+    "pairs": lambda out, y: F.logsigmoid(torch.sub(*out.chunk(2))).mean(),
+}
+
+
+@pytest.mark.parametrize("loss", ACROSS_ROWS)
+def test_a_loss_that_mixes_the_rows_gets_the_whole_batch(loss):
+    seed()
+    model, incidents = nn.Sequential(nn.Linear(4, 32), nn.Tanh(), nn.Linear(32, 4)), []
+    x, y = torch.randn(32, 4), torch.randint(4, (32,)).sort().values
+
+    def step(x, y):
+        ACROSS_ROWS[loss](model(x), y).backward()
+
+    step(x, y)
+    expected = [3 * weight.grad for weight in model.parameters()]
+    guarded = cudnn_guard(step, accumulate="mean", on_incident=incidents.append)
+    with inject("out_of_memory", layer=model[2], max_batch=16) as fault:
+        for _ in range(2):
+            guarded(x, y)
+    assert fault.fired and all(each.exact for each in incidents)
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], expected)
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e38], ids=["bfloat16", "overflowing"])
+def test_rounding_is_not_taken_for_a_loss_that_mixes_the_rows(scale):
+    seed()
+    model, wire = nn.Sequential(*(nn.Linear(32, 32) for _ in range(6))), Tripwire(max_batch=16)
+    x, y = torch.randn(33, 32), torch.randint(32, (33,)).masked_fill(torch.arange(33) < 7, -100)
+
+    @cudnn_guard(accumulate="mean")
+    def step(x, y):
+        wire(len(x))
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.cross_entropy(model(x * scale), y)
+        (loss * scale).backward()
+
+    step(x, y)
+    assert wire.fired and model[0].weight.grad.isfinite().all() == (scale == 1)
