@@ -17,14 +17,18 @@ from cudnn_guard.environment import health
 from cudnn_guard.intercept import frames
 from cudnn_guard.levels.backward import GuardedBackward
 from cudnn_guard.memory import events
-from cudnn_guard.state import output_grads
+from cudnn_guard.state import graphs, output_grads
 from cudnn_guard.state.backward_pass import BackwardPass
 from cudnn_guard.state.errors import NotApplicable
 
 
 def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
     def run_backward(roots: Any, *args: Any, **options: Any) -> Any:
-        if is_dynamo_compiling() or len(args) < 4 or torch_private.in_backward() or torch_private.is_tracing():
+        if is_dynamo_compiling() or len(args) < 4 or torch_private.is_tracing():
+            return engine(roots, *args, **options)
+        if torch_private.in_backward():
+            if options.get("accumulate_grad"):
+                _before_nested_backward()
             return engine(roots, *args, **options)
         if (current := scope.current()) is None or health.is_capturing():
             return engine(roots, *args, **options)
@@ -37,6 +41,12 @@ def wrap_engine(engine: Callable[..., Any]) -> Callable[..., Any]:
 
     torch_private.hide_from_dynamo(run_backward.__code__, callees_too=True)
     return run_backward
+
+
+def _before_nested_backward() -> None:
+    graphs.note_nested_backward()
+    if (current := scope.current()) is not None and current.dry_run:
+        raise NotApplicable("its backward pass runs another, which would add to the gradients")
 
 
 def _guarded(

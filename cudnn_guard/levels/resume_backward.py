@@ -35,6 +35,7 @@ from cudnn_guard.state.output_grads import OutputGradHook, output_edges
 from cudnn_guard.torch_private import interception
 
 _DIFFERS = "the model's second forward pass gave another output than the first"
+_REENTRANT = "reentrant checkpointing hides which gradients are finished"
 _ONLY_EXACT: Priority = (True, 0.0)
 _COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "distributed")
 
@@ -64,7 +65,7 @@ def split_graph(hook: OutputGradHook, call: ModelCall, backward: BackwardPass) -
     if loss.leaves.keys() & (inside.leaves.keys() | upstream.leaves.keys()):
         raise NotApplicable("the model's weights reach the loss in more than one way, as when it is called twice")
     if graph.has_reentrant_checkpoint:
-        raise NotApplicable("reentrant checkpointing hides which gradients are finished")
+        raise NotApplicable(_REENTRANT)
     if reason := backward.why_untracked():
         raise NotApplicable(reason)
     if ranks.has_peers() and any(map(_communicates, inside.nodes)):
@@ -86,6 +87,8 @@ class BackwardTarget(ModelTarget):
     def check(self, fault: Fault) -> None:
         backward = self._backward
         self.call.check_repeatable()
+        if backward.graph.has_reentrant_checkpoint:  # which a failed attempt may be the first to show
+            raise NotApplicable(_REENTRANT)
         if self._parts is not None:
             return
         if not backward.is_plain:

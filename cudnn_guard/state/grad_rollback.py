@@ -25,6 +25,7 @@ class GradRollback:
         self._kept: dict[int, tuple[Tensor, GradVersion]] = {}
         self._copies: dict[int, Tensor] = {}
         self._dropped: list[tuple[Tensor, Tensor]] = []  # leaves, with the gradients that were taken from them
+        self._given_back: list[Tensor] = []  # those of the leaves that have them again
         self.edited = False
         self._in_reducer = False
 
@@ -64,6 +65,10 @@ class GradRollback:
             raise NotApplicable("with reentrant checkpointing, a gradient that has been added to may not be complete")
         if in_reducer and any(any(tracker.views.values()) for tracker in self._trackers):
             raise NotApplicable("its gradients are views of DDP's buckets, which are being reduced")
+        for leaf in self._given_back:
+            self._dropped += [] if leaf.grad is None else [(leaf, leaf.grad)]
+            leaf.grad = None
+        self._given_back.clear()
         for index, keys in enumerate(finished):
             self._added.setdefault(index, set()).update(keys if in_reducer else held[index])
             for key in keys - held[index]:
@@ -80,9 +85,10 @@ class GradRollback:
         self._dropped.clear()
 
     def put_back(self) -> None:
-        """Give them back if they are still there, since the function will not be called again."""
+        """Give them back if they are still there, since the attempt that has failed may be the last."""
         for leaf, grad in self._dropped:
             leaf.grad = grad
+            self._given_back.append(leaf)
         self.let_go()
 
     def _check_the_call_so_far(self) -> None:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -12,6 +16,8 @@ from torch.autograd.graph import Node
 from cudnn_guard import torch_private
 
 Edge = tuple[Node, int]
+
+_reentrant: weakref.WeakSet[CodeType] = weakref.WeakSet()  # the functions that have been seen around a nested pass
 
 
 @dataclass
@@ -25,7 +31,13 @@ class Region:
     @property
     def has_reentrant_checkpoint(self) -> bool:
         """Whether it has such a node, which hides its leaves and runs a backward pass of its own."""
-        return any(map(torch_private.is_reentrant_checkpoint, self.nodes))
+        codes = filter(None, map(torch_private.python_backward, self.nodes))
+        return any(map(torch_private.is_reentrant_checkpoint, self.nodes)) or any(each in _reentrant for each in codes)
+
+
+def note_nested_backward() -> None:
+    """A node is calling `backward`, as a library's own checkpointing and reversible layers do."""
+    _reentrant.update(frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def edges(values: Iterable[Any]) -> list[Edge]:

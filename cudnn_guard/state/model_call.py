@@ -165,7 +165,7 @@ class ModelCall:
         """Roll back, and make the call under a check. If that fails too, the model is as the first failure left it."""
         rollback = self.check_repeatable()
         failed, check = rollback.now(self.arguments), SideEffectCheck(rollback.restored(), self.failures)
-        failed.snapshot.drop_graphs()
+        failed.snapshot.drop_graphs(rollback.snapshot)
         try:
             rollback.restore()
             try:

@@ -93,11 +93,12 @@ class Snapshot:
                 if key not in _fault_counters(module) and not isinstance(new, torch_private.SCRIPTED):
                     yield container, key, new
 
-    def drop_graphs(self) -> None:
-        """Keep the values of its tensors, but not the activations that their graphs hold."""
+    def drop_graphs(self, start: Snapshot) -> None:
+        """Keep the values of the tensors that are new since `start`, but not the activations that their graphs hold."""
+        new = {id(value) for _, _, value in start.changes()}
         for _, container in self.containers():
             for key, value in container.saved.items():
-                if isinstance(value, Tensor) and value.grad_fn is not None:
+                if id(value) in new and isinstance(value, Tensor) and value.grad_fn is not None:
                     container.saved[key] = value.detach()
 
     def copied_tensors(self) -> list[Tensor]:

@@ -158,8 +158,8 @@ class StepRecord:
         """Roll back for a second call. If that fails too, the program is as the first failure left it."""
         self.check()
         failed = [rollback.now() for _, rollback in self.first_calls.values()]
-        for rollback in failed:
-            rollback.snapshot.drop_graphs()
+        for rollback, (_, start) in zip(failed, self.first_calls.values(), strict=True):
+            rollback.snapshot.drop_graphs(start.snapshot)
         random, state, gradients = RandomState.capture(), self._state and UserState(self._state.objects), self.gradients
         restored = self.roll_back()
         try:

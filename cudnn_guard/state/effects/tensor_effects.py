@@ -101,7 +101,7 @@ def _issuer() -> FrameType | None:
     passed_on = True
     while frame is not None and str(frame.f_globals.get("__name__")).startswith(_PLUMBING):
         if frame.f_globals["__name__"].startswith("cudnn_guard"):
-            passed_on = frame.f_code.co_name in ("__torch_dispatch__", "route")
+            passed_on = frame.f_code.co_name in ("__torch_dispatch__", "__torch_function__", "route")
         frame = frame.f_back
     if frame is None or not passed_on or frame.f_code.co_name in (torch_private.RUN_BACKWARD, "zero_grad"):
         return None
