@@ -69,5 +69,6 @@ class BackwardPass:
         """Whether the loss is multiplied by a large power of two, as a GradScaler does."""
         root = self.roots[0] if self.roots else None
         factor = torch_private.multiplier(root.grad_fn) if isinstance(root, Tensor) else None
-        scale = 0.0 if factor is None or factor.dim() else float(factor)
+        with torch_private.unobserved():  # a dispatch mode would get a Python number in the tensor's place
+            scale = 0.0 if factor is None or factor.dim() else float(factor)
         return 1 < scale < math.inf and not int(scale) & (int(scale) - 1)

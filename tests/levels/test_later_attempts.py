@@ -113,3 +113,14 @@ def test_the_probe_does_not_run_a_nested_backward_pass():
         return gradients(net)
 
     torch.testing.assert_close(run(safe_cudnn(remedies=SLICES), 6), run(contextlib.nullcontext(), 12))
+
+
+def test_check_finite_reads_a_constant_factor_of_the_loss_in_a_second_call():
+    def run(guard, times):
+        seed()
+        net, wire = Net(), Tripwire(max_batch=0, times=times)
+        guard(lambda x: (wire(1), (net(x).sum() * 0.01).backward()))(torch.randn(12, 8))
+        assert wire.fired == times
+        return gradients(net)
+
+    torch.testing.assert_close(run(cudnn_guard(check_finite=True), 1), run(lambda step: step, 0))
