@@ -453,6 +453,7 @@ def test_the_allocators_settings_are_read_and_written():
     assert private.custom_allocator is not None
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its nodes do not show their shapes")
 def test_a_graph_keeps_the_shapes_of_its_results_after_backward():
     result = torch.ones(2, 3, requires_grad=True).exp()
     view = result.view(6)

@@ -465,9 +465,7 @@ def _saved_names(node_type: type) -> list[str]:
 backward_id: Callable[[], int] = _graph_task
 
 
-keeps_graph: Callable[[], bool] = find(
-    "_C._autograd._get_current_graph_task_keep_graph", "a loss's gradient in the place of its logits", lambda: True
-)
+keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph", None, lambda: True)
 
 
 def in_backward() -> bool:

@@ -93,6 +93,7 @@ def test_attention_takes_what_only_cudnn_does(monkeypatch, scores, is_causal, ma
     torch.testing.assert_close(found, [each.half() for each in wanted], rtol=0.02, atol=0.02)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="the operation takes no mask")
 def test_attention_of_an_empty_batch_never_reaches_cudnn():
     """Its kernel returns None, and does not exist on the CPU."""
     x = torch.ones(0, 2, 5, 8, requires_grad=True)
