@@ -103,7 +103,8 @@ class ModelCall:
             self.rollback = Rollback(Snapshot(self.index), self.state, random)
             if self.records_graph:
                 self.rollback.note_modes()
-            self._before = fingerprint(self.index) if looks else None
+            known = history.fingerprint if history.is_stateless else None  # any change since then counts alike
+            self._before = (known or fingerprint(self.index)) if looks else None
         except Exception as problem:  # such as no memory at all
             self.retry_blocker = f"the model's state could not be copied before the call ({type(problem).__name__})"
 
