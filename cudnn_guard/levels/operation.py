@@ -67,7 +67,7 @@ class OpTarget(Target):
 
     def run(self, this_pass: CheckedPass | None = None) -> Any:
         hooks = torch_private.saved_tensor_hooks() if self.op.phase == "forward" else None
-        self._saves = HeldSaves(hooks) if hooks else None
+        self._saves = HeldSaves(hooks, self.op.written_last(self.call)) if hooks else None
         plans = cache.plans_for(self) if id(self.owner) in cache.owners or self.scope.imposed else ()
         if checks.may_be_due(self.op, self.scope, this_pass) and _uses_cudnn(plans):
             owner, layer = self.scope.site if self.model is None else self.model, (id(self.owner), self.key)

@@ -32,6 +32,9 @@ class Norm(Op):
         across_rows = self.phase == "backward" or _updates(call) or call["training"]
         return Dim("the batch", {} if across_rows else {"input": 0}, ("input",)), _CHANNELS
 
+    def written_last(self, call: Call) -> list[torch.Tensor]:
+        return [call[name] for name in _STATISTICS] if self.kind == "instance_norm" and _updates(call) else []
+
     def in_chunks(self, call: Call, count: int, min_batch: int = 1) -> Any:
         """The statistics advance only once every chunk has passed."""
         copies = {name: call[name].clone() for name in _STATISTICS} if _updates(call) else {}

@@ -116,6 +116,10 @@ class Op:
         """Whether `cudnn.enabled` sends it to kernels that give other types or strides."""
         return False
 
+    def written_last(self, call: Call) -> list[Any]:
+        """The arguments that it changes only after it has saved all that backward needs."""
+        return []
+
     def replaces_cudnn(self, call: Call) -> bool:
         """Whether cuDNN would have made this call but for the guard, so that its types and strides are expected."""
         return bool(call[self.input].is_cuda) and flags.layers_off.overrides_user

@@ -18,7 +18,9 @@ from cudnn_guard.torch_private import Hook
 class HeldSaves:
     """Saved-tensor hooks that hold back what an operation saves until it has succeeded."""
 
-    def __init__(self, hooks: tuple[Hook, Hook]) -> None:
+    def __init__(self, hooks: tuple[Hook, Hook], written_last: list[Tensor]) -> None:
+        """A hook that raises would have ended the operation ahead of its writes to `written_last`."""
+        self._before = [(tensor, tensor.detach().clone()) for tensor in written_last]
         self._pack, self._unpack = hooks
         self._boxes: list[list[Any]] = []
 
@@ -37,7 +39,11 @@ class HeldSaves:
                 while self._boxes:
                     self._boxes[0][0] = self._pack(self._boxes[0][0])
                     del self._boxes[0]
-        finally:  # checkpointing ends a recomputation early by raising here
+        except Exception:  # so checkpointing ends a recomputation early
+            for tensor, values in self._before:
+                tensor.data.copy_(values)
+            raise
+        finally:
             self._empty()
 
     def _box(self, tensor: Tensor) -> list[Any]:

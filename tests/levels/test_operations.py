@@ -162,3 +162,17 @@ def test_an_operation_is_guarded_where_backward_runs_outside_the_guard():
         loss.backward()
     assert (fault.fired, len(guard.incidents)) == (2, 1)
     assert torch.equal(conv.weight.grad, expected)
+
+
+@pytest.mark.parametrize("norm", [nn.InstanceNorm1d, nn.BatchNorm1d])
+@pytest.mark.parametrize("after", [nn.Identity, nn.Tanh])
+def test_a_recomputation_that_ends_early_moves_the_statistics_as_it_would_alone(norm, after):
+    def run():
+        seed()
+        block = nn.Sequential(nn.Conv1d(2, 2, 3), norm(2, track_running_stats=True), after())
+        checkpoint(block, torch.randn(4, 2, 8), use_reentrant=False).sin().sum().backward()
+        return block.state_dict()
+
+    expected = run()
+    with safe_cudnn():
+        torch.testing.assert_close(run(), expected, rtol=0, atol=0)
