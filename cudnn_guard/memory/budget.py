@@ -16,6 +16,7 @@ from cudnn_guard.memory.planner import Limit, Policy, Profile
 from cudnn_guard.memory.rates import Rates
 from cudnn_guard.memory.slowdown import Meter
 from cudnn_guard.memory.verification import Trust
+from cudnn_guard.state import device_memory
 from cudnn_guard.state.weak import WeakIdDict
 
 _MARGIN = 0.025  # of the room, against fragmentation
@@ -176,7 +177,7 @@ class Budget:
     def _mind_retries(self, device: torch.device | None) -> None:
         """A pass that fits only after the allocator has flushed its cache is slow."""
         if device is not None and self.needs and self._margins < _MAX_MARGINS and not self.overflows:
-            before, self._retries = self._retries, torch.cuda.memory_stats_as_nested_dict(device)["num_alloc_retries"]
+            before, self._retries = self._retries, device_memory.stats_of(device).retries
             self._margins += before is not None and self._retries != before
 
 

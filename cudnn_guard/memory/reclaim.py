@@ -296,9 +296,8 @@ def _arrange(gpu: _Gpu, has_overflowed: bool) -> None:
 def _usage(device: torch.device) -> _Usage:
     if device.type != "cuda":
         return _Usage(*next((gpu.usage() for gpu in fallback.simulated), (0, 0)), 0)
-    stats = torch.cuda.memory_stats_as_nested_dict(device)
-    allocated = stats["allocated_bytes"]["all"]["current"] - _plugged(device)
-    return _Usage(device_memory.limit_on(device), allocated, stats["num_alloc_retries"])
+    stats = device_memory.stats_of(device)
+    return _Usage(device_memory.limit_on(device, stats), stats.allocated - _plugged(device), stats.retries)
 
 
 def _plugged(device: torch.device) -> int:

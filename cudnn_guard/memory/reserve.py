@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
-from cudnn_guard.state import device_memory, tensors
+from cudnn_guard.state import device_memory, tensors, trees
 from cudnn_guard.torch_private import AtenOp
 
 _PARTS = 8
@@ -38,10 +38,11 @@ class Reserve:
         self._device, self._size = device, chunk_bytes(device) // _PARTS
         self._parts: list[UntypedStorage] = []  # tensors in a list would pass for collected outputs
         self._most, self._next_try, self._lock = 0, 0.0, threading.Lock()
+        self._chunks = 0  # of the operation that is running
 
     def fill(self, make_room: Callable[[int], object] | None = None) -> None:
         """If much of it is missing, and that was not tried a moment ago."""
-        self.is_used = True
+        self.is_used, self._chunks = True, 0
         if 2 * self._most <= _PARTS and time.monotonic() > self._next_try:
             start = time.monotonic()
             if not self.take(_PARTS) and make_room and make_room((_PARTS - self._most + 1) * self._size):
@@ -50,20 +51,32 @@ class Reserve:
 
     def take(self, count: int | None = None) -> bool:
         """Back to as many parts as it had, or up to a count. Returns whether it has got them."""
-        with self._lock:
-            wanted = self._most if count is None else count
-            while len(self._parts) < wanted and (part := on_the_gpu([self._size], self._device)):
-                self._parts.append(part[0].untyped_storage())
-            self._most = len(self._parts)
-            return self._most == wanted
+        wanted = self._most if count is None else count
+        self._most = self._hold(wanted)
+        return self._most == wanted
 
     def run(self, op: AtenOp, *args: Any, **kwargs: Any) -> Any:
-        """With the reserve free for it, and with copies there of the arguments that are in host memory."""
-        self.take()  # what the last chunk's result held
-        room = self._size * self._most
+        """With the reserve free for it, and with copies there of the arguments that are in host memory.
+
+        The whole result is allocated after the first chunk. It must not take the reserve, nor leave free host memory
+        in torch's cache, where a workspace would find it.
+        """
+        self._chunks += 1
+        if self._chunks <= 2:
+            torch.cuda.empty_cache()
         self._parts.clear()
+        room = self._size * self._most
         fits = [isinstance(each, Tensor) and each.nbytes < room and is_on_host(each) for each in args]
-        return op(*(_copy(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
+        result = op(*(_copy(a) if is_small else a for a, is_small in zip(args, fits, strict=True)), **kwargs)
+        if self._chunks == 1:
+            self._hold(self._most - 1 - sum(each.nbytes for each in trees.tensors(result)) // self._size)
+        return result
+
+    def _hold(self, count: int) -> int:
+        with self._lock:
+            while len(self._parts) < count and (part := on_the_gpu([self._size], self._device)):
+                self._parts.append(part[0].untyped_storage())
+            return len(self._parts)
 
 
 def of(device: torch.device) -> Reserve:

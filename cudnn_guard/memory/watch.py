@@ -124,6 +124,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
         if convolution and self._needs_chunks(convolution):
             is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
             room = self._reserve(convolution.device) if is_overflowing and not is_managed else None
+            if is_managed and self._budget.watched:
+                self._find_room(convolution, reserve.chunk_bytes(convolution.device), offloading=True)
             run = partial(convolution.in_chunks, room.run if room else None)
         elif is_overflowing and self._may_chunk and (place := workspace.factor_to_cut(op, args)) is not None:
             room = self._reserve(args[0].device)
@@ -195,16 +197,21 @@ class MemoryPressureMode(torch_private.DispatchMode):
             return True
         if convolution.key in chunked or not self._budget.watched:
             return _is_chunked(convolution)
-        prefers_chunks = self._may_chunk and convolution.is_large()
-        sizes, device = [convolution.result, convolution.workspace], convolution.device
-        if fallback.on_host() and not forward_pass.of_thread(self._thread) and reserve.was_refused(sum(sizes), device):
+        need, device = convolution.result + convolution.workspace, convolution.device
+        if fallback.on_host() and not forward_pass.of_thread(self._thread) and reserve.was_refused(need, device):
             return self._may_chunk
-        while not reserve.on_the_gpu(sizes, device):
-            if not forward_pass.relieve(convolution.result, self._thread, offloading=not prefers_chunks):
-                chunked.update([convolution.key] if self._may_chunk else ())
-                _chunking.add(self._budget)
-                break
+        prefers_chunks = self._may_chunk and convolution.is_large()
+        if not self._find_room(convolution, convolution.workspace, offloading=not prefers_chunks):
+            chunked.update([convolution.key] if self._may_chunk else ())
+            _chunking.add(self._budget)
         return convolution.key in chunked
+
+    def _find_room(self, convolution: workspace.Convolution, size: int, offloading: bool) -> bool:
+        """For its result and so many bytes more, at the cost of saved tensors."""
+        while not reserve.on_the_gpu([convolution.result, size], convolution.device):
+            if not forward_pass.relieve(convolution.result, self._thread, offloading):
+                return False
+        return True
 
 
 def _slows_down(tensor: Tensor) -> bool:

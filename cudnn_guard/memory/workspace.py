@@ -21,6 +21,7 @@ from cudnn_guard.memory.reserve import is_on_host
 from cudnn_guard.ops import registry
 from cudnn_guard.ops.call import Call
 from cudnn_guard.state import device_memory
+from cudnn_guard.state.weak import put_bounded
 from cudnn_guard.torch_private import AtenOp
 
 Run = Callable[..., Any]  # takes an operation and its arguments
@@ -43,6 +44,9 @@ COMPOSITES = frozenset(map(torch_private.aten, (*_WHOLE, "linear", "matmul")))  
 _LEAST_FOR_CHUNKS = 4 * device_memory.MIB
 _ALIGNED = 64  # elements; the fast kernels need rows that are
 _TILE = 256  # rows or columns; up to so many, a product reads its other factor once
+_SMALLER, _MOST_REFUSALS = 1.25, 3
+
+_refused: dict[object, int] = {}  # how often the chunks of a convolution have met a refusal
 
 
 class Convolution:
@@ -74,11 +78,18 @@ class Convolution:
         return any(map(reserve.is_large_on_host, self._call.tensors()))
 
     def in_chunks(self, run: Run | None = None) -> Any:
-        """Two at least, so that the engine which torch remembers for the whole call stays the fast one."""
-        count = math.ceil(2.5 * self._both / reserve.chunk_bytes(self.device))  # copies, a workspace, and slack
-        count = max(count, 2 if self._both > _LEAST_FOR_CHUNKS else 1)
+        """Two at least, so that the engine which torch remembers for the whole call stays the fast one.
+
+        Chunks that have met a refusal may have got a slow engine too, so the next ones are smaller.
+        """
+        refused, before = _refused.get(self.key, 0), device_memory.stats_of(self.device).refusals
+        need = 2.5 * _SMALLER**refused * self._both  # copies, a workspace, and slack
+        count = max(math.ceil(need / reserve.chunk_bytes(self.device)), 2 if self._both > _LEAST_FOR_CHUNKS else 1)
         call = self._call if run is None else Call(partial(run, self._op), self._call.args, {}, self._call.names)
-        return self._kind.in_chunks(call, count) if count > 1 else call()
+        result = self._kind.in_chunks(call, count) if count > 1 else call()
+        if refused < _MOST_REFUSALS and device_memory.stats_of(self.device).refusals != before:
+            put_bounded(_refused, self.key, refused + 1)
+        return result
 
 
 def read_many_times(op: AtenOp, args: tuple[Any, ...]) -> list[int]:

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import time
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,18 +38,34 @@ def gpu_for(tensors: Iterable[Tensor]) -> torch.device | None:
     return next((tensor.device for tensor in tensors if tensor.is_cuda), current)
 
 
-def limit_on(device: torch.device) -> int:
+class Stats(NamedTuple):
+    """Of torch's allocator, which counts host memory as the GPU's."""
+
+    allocated: int  # bytes
+    reserved: int
+    retries: int  # after emptying the cache
+    refusals: int  # also those that cuDNN has answered with a leaner engine
+
+
+def stats_of(device: torch.device) -> Stats:
+    """`memory_allocated` and its like each flatten and sort all statistics."""
+    if not (found := torch.cuda.memory_stats_as_nested_dict(device) if device.type == "cuda" else None):
+        return Stats(0, 0, 0, 0)
+    allocated, reserved = (found[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes"))
+    return Stats(allocated, reserved, found["num_alloc_retries"], found["num_ooms"])
+
+
+def limit_on(device: torch.device, stats: Stats | None = None) -> int:
     """The most that this process could hold."""
     free, total = torch.cuda.mem_get_info(device)
     fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0)(device)
-    return int(min(free + torch.cuda.memory_reserved(device) - fallback.on_host(device), total * fraction))
+    return int(min(free + (stats or stats_of(device)).reserved - fallback.on_host(device), total * fraction))
 
 
 def room_on(device: torch.device | None) -> int | None:
     """The bytes that this process could still allocate."""
     if device is None:
         return None
-    held = torch.cuda.memory_allocated(device)
-    if on_host := fallback.on_host(device):  # torch does not say how much of that is in use, so all of it may be free
-        held = min(held, torch.cuda.memory_reserved(device) - on_host)
-    return limit_on(device) - held
+    stats = stats_of(device)
+    # torch does not say how much of the host memory is in use, so all of it may be free.
+    return limit_on(device, stats) - min(stats.allocated, stats.reserved - fallback.on_host(device))

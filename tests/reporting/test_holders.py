@@ -19,6 +19,7 @@ from cudnn_guard.holders.census import Census
 from cudnn_guard.holders.shortage import Shortage
 from cudnn_guard.holders.situation import Moment
 from cudnn_guard.reporting import call_site, memory_text
+from cudnn_guard.state import device_memory
 from cudnn_guard.testing import inject
 
 pytestmark = pytest.mark.skipif(not torch_private.CAN_READ_SAVED_TENSOR_HOOKS, reason="saved tensors cannot be read")
@@ -329,6 +330,7 @@ def test_other_processes_and_holes_are_counted_and_advised_on(others, cached, ad
     figures = {"memory_allocated": 2, "max_memory_allocated": 2, "memory_reserved": 2 + cached}
     for name, size in figures.items():
         monkeypatch.setattr(torch.cuda, name, lambda _, size=size: size * gib)
+    monkeypatch.setattr(device_memory, "stats_of", lambda _: device_memory.Stats(2 * gib, (2 + cached) * gib, 0, 0))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (int((6 - others - cached) * gib), 8 * gib))
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1.0, raising=False)
     moment = Moment(None, False, False, True, 2 * gib, None, 0)
