@@ -25,6 +25,7 @@
 
 enum { DEVICES = 64, GAUGES = 32 };
 enum { OUT_OF_MEMORY = 2, INTEGRATED = 18, HOST_NUMA_ID = 134, PORTABLE_AND_MAPPED = 3 };  // CUDA's numbers
+enum { POPULATE_WRITE = 23 };  // from Linux 5.14
 enum { HALF_OF_FREE = -1, NO_OWN_LIMIT = -2, AUTOGRAD_THREADS = 0 };
 enum mode { USUAL, GPU_ONLY, WORKSPACES_TOO, HOST_ONLY };
 
@@ -226,10 +227,14 @@ static void note_overflow(int device, int64_t size) {
 
 // Host memory. Pinning is slow, so what torch frees is kept as spare until Python drops it.
 
+EXPORT void unpin_memory(void *at, int64_t size) {
+  if (cuda.unpin(at)) cuda.last_error();
+  munmap(at, size);
+}
+
 static void unpin(Entry entry) {
   if (entry.page) cuda.release(entry.page);
-  else if (cuda.unpin((void *)entry.key)) cuda.last_error();
-  if (!entry.page) munmap((void *)entry.key, entry.pinned);
+  else unpin_memory((void *)entry.key, entry.pinned);
   state.pinned -= entry.pinned;
 }
 
@@ -257,20 +262,39 @@ static bool claim_or_drop_spare(int64_t size) {
 // Spare memory counts against the limit already, but this thread's limit may be lower than the last user's.
 static bool may_use_spare(void) { return self.limit == HALF_OF_FREE || state.pinned + state.buffers <= self.limit; }
 
-static bool pin(int64_t size, Entry *entry) {
+static void *populate(void *part) {
+  madvise((void *)((Entry *)part)->key, ((Entry *)part)->size, POPULATE_WRITE);
+  return NULL;
+}
+
+// Pinning would have the kernel clear page after page in one thread. It still does so for whatever is left out here.
+static void populate_in_threads(uintptr_t at, int64_t size) {
+  enum { THREADS = 8 };
+  pthread_t threads[THREADS];
+  Entry parts[THREADS];
+  int64_t each = size / THREADS / (2 * MIB) * (2 * MIB);
+  int count = 0;
+  for (; each && count < THREADS; count++) {
+    parts[count] = (Entry){.key = at + count * each, .size = each};
+    if (pthread_create(&threads[count], NULL, populate, &parts[count])) break;
+  }
+  while (count--) pthread_join(threads[count], NULL);
+}
+
+// Counting it against a limit is up to the caller.
+EXPORT void *pin_memory(int64_t size) {
   void *at = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), *for_kernels = NULL;
-  if (at == MAP_FAILED) return false;
+  if (at == MAP_FAILED) return NULL;
   madvise(at, size, MADV_HUGEPAGE);
   madvise(at, size, MADV_DONTFORK);  // or a fork would copy it, since it is pinned
+  populate_in_threads((uintptr_t)at, size);
   bool is_pinned = !cuda.pin(at, size, PORTABLE_AND_MAPPED);
   // Under WSL2 a kernel may know it by another address, which torch could not free.
-  if (is_pinned && !cuda.device_pointer(&for_kernels, at, 0) && for_kernels == at) {
-    *entry = (Entry){.key = (uintptr_t)at, .pinned = size};
-    return true;
-  }
+  if (is_pinned && !cuda.device_pointer(&for_kernels, at, 0) && for_kernels == at) return at;
   if (is_pinned) cuda.unpin(at);
+  cuda.last_error();
   munmap(at, size);
-  return false;
+  return NULL;
 }
 
 static void note_peak(int device) {
@@ -364,7 +388,8 @@ static int segment_on_host(void **at, int64_t size, int device) {
   Entry entry;
   if (!(may_use_spare() && take_spare(size, false, &entry))) {
     if (!claim_or_drop_spare(size)) return OUT_OF_MEMORY;
-    if (!pin(size, &entry)) {
+    entry = (Entry){.key = (uintptr_t)pin_memory(size), .pinned = size};
+    if (!entry.key) {
       state.pinned -= size;
       return OUT_OF_MEMORY;
     }

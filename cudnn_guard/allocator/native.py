@@ -30,6 +30,8 @@ _SIGNATURES = {
     "set_thread_limit": (None, [c_size_t, c_int64]),
     "bytes_on_host": (c_int64, [c_size_t, c_int64]),
     "next_overflow": (c_int64, [POINTER(c_size_t)]),
+    "pin_memory": (c_void_p, [c_int64]),
+    "unpin_memory": (None, [c_void_p, c_int64]),
     "drop_spare": (None, []),
 }
 

@@ -91,7 +91,8 @@ def run_model(target: ModelTarget) -> Any:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
                 return target.run()
-        if (is_short or fragmentation.holders) and _needs_kernels():
+        may_overflow = is_short and not call.records_graph and reclaim.has_overflowed_lately()
+        if may_overflow or ((is_short or fragmentation.holders) and _needs_kernels()):
             with kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code():
                 output = target.run()
         else:

@@ -325,13 +325,10 @@ class ForwardPass(SavedTensors):
         return is_output and not torch_private.is_tracing() and recorder in torch_private.active_modes()
 
     def _may_remove_hooks(self) -> bool:
-        policy = self._policy
-        is_done = not policy.offload or (policy.waits_for_copies and self.offloaded >= policy.offload)
-        return (
-            is_done
-            and not (self.is_behind or self.budget.grows or self.budget.has_large_ops)
-            and torch_private.CAN_READ_SAVED_TENSOR_HOOKS
-        )
+        """The copies must have ended, or the kernels would wait for them."""
+        if self.is_behind or self.budget.grows or self.budget.has_large_ops or self.offloaded < self._policy.offload:
+            return False
+        return torch_private.CAN_READ_SAVED_TENSOR_HOOKS and (self._latest_copy is None or self._latest_copy.query())
 
     def _stop_early(self) -> None:
         """The rest of the pass runs at full speed."""

@@ -6,6 +6,7 @@ torch's own pinned allocator rounds up to powers of two and keeps what it has go
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import threading
@@ -14,6 +15,7 @@ import weakref
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -29,9 +31,10 @@ _GROWTH = 1.25  # where a spare buffer is a little too small, the next tensor ma
 
 @dataclass(eq=False)
 class _Buffer:
-    """Its memory is a shared mapping, which a fork does not copy."""
+    """Pinned memory, which a fork does not copy."""
 
     tensor: Tensor
+    unpin: Callable[[], object]
     size: int
     device: torch.device
     borrower: Callable[[], object]  # a weak reference; the buffer is spare once that has ended
@@ -72,11 +75,11 @@ def take(size: int, device: torch.device, limit: fallback.Limit, borrower: objec
             room = fallback.room(limit)
         is_growing = any(size < _GROWTH * each.size < _GROWTH * size for each in spare)
         length = int(_GROWTH * size) if is_growing and room > _GROWTH * size else size
-        if room < size or (tensor := _pin(length, device)) is None:
+        if room < size or (made := _pin(length, device)) is None:
             return None
-        insort(pool.buffers, _Buffer(tensor, length, device, weakref.ref(borrower)), key=_SIZE)
+        insort(pool.buffers, _Buffer(*made, length, device, weakref.ref(borrower)), key=_SIZE)
         fallback.count_buffers(length)
-        return tensor[:size]
+        return made[0][:size]
 
 
 def drop_spare(used_before: float = math.inf) -> None:
@@ -87,19 +90,27 @@ def drop_spare(used_before: float = math.inf) -> None:
             if each.device.type == "cuda":
                 with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork
                     torch.cuda.synchronize(each.device)
-                    torch.cuda.cudart().cudaHostUnregister(each.tensor.data_ptr())
+                    each.unpin()
 
 
 def _bytes_of(buffers: list[_Buffer]) -> int:
     return sum(each.size for each in buffers)
 
 
-def _pin(size: int, device: torch.device) -> Tensor | None:
-    with torch_private.unobserved(), torch_private.without_overrides():
-        tensor = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8)
+def _pin(size: int, device: torch.device) -> tuple[Tensor, Callable[[], object]] | None:
+    """The memory, and what frees it. The C file is five times as fast at this."""
+    library = fallback.library if device.type == "cuda" else None
+    if library is not None and (address := library.c.pin_memory(size)):
+        return _tensor_on((ctypes.c_char * size).from_address(address)), partial(library.c.unpin_memory, address, size)
+    tensor = _tensor_on(mmap.mmap(-1, size))
     runtime: Any = torch.cuda.cudart() if device.type == "cuda" else None
     if runtime and int(runtime.cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)):
         with contextlib.suppress(RuntimeError):  # the next launch would report this error as its own
             torch.zeros(1, device=device)
         return None
-    return tensor
+    return tensor, lambda: runtime.cudaHostUnregister(tensor.data_ptr())
+
+
+def _tensor_on(memory: Any) -> Tensor:
+    with torch_private.unobserved(), torch_private.without_overrides():
+        return torch.frombuffer(memory, dtype=torch.uint8)

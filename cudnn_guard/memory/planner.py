@@ -77,7 +77,6 @@ class Policy:
     dearest: float = math.inf  # the bytes that may cost nearly as much
     ops: dict[Hashable, float] | None = None  # those to record, from a result of so many bytes; None for all
     host_weight: float = 0.25  # how much of Python's time counts
-    waits_for_copies: bool = False  # rather than look after the rest of the pass, since the GPU has time to spare
     wants_room: float = 0.0  # the bytes for which the optimizer's state would be cheaper
 
     def is_near_the_price(self, price: float) -> bool:
@@ -160,7 +159,6 @@ def _cheapest_first(
         policy,
         dearest=sum(each.nbytes - each.cost.held for price, each in chosen if policy.is_near_the_price(price)),
         ops=ops if may_offload else None,  # or else only a recipe can make up for an error of this estimate
-        waits_for_copies=is_bound_by_python,
         wants_room=(may_offload and not is_bound_by_python) * (exposed + sum(each.nbytes for each in dear)),
     )
 

@@ -115,6 +115,10 @@ def may_hold_operands() -> bool:
     return fallback.on_host() > 0 and (not found or any(_has_strays(g) or g.outcome.bytes_of(*weights) for g in found))
 
 
+def has_overflowed_lately() -> bool:
+    return bool(gpus) and _state.calm_looks < _CALM_LOOKS
+
+
 def held_on(device: torch.device) -> float:
     """The bytes of the tensors on a GPU itself."""
     return _usage(device).limit - (room_on(device) or 0)
@@ -159,7 +163,7 @@ def look(may_move: bool = False) -> None:
         _state.times.append(time.monotonic())
         for gpu in list(gpus.values()):
             _look_at(gpu, may_move)
-        reserve.release_unused()
+        reserve.look()
         if _state.calm_looks < _CALM_LOOKS:
             return
         if fallback.on_host() or pinned.pool.used_at > _state.times[0]:  # unpinning is slow, and so is pinning again

@@ -23,6 +23,7 @@ _MOST_FOR_A_CHUNK = 512 * device_memory.MIB
 _REFUSAL_HOLDS, _LARGE_REFUSAL_HOLDS = 0.5, 30.0  # seconds
 _LARGE = 3  # chunks
 _TRIES = 4
+_IDLE_LOOKS = 2  # after backward, and before the next pass
 _SMALL = device_memory.MIB  # torch has a pool of its own for these
 
 _reserves: dict[torch.device, Reserve] = {}
@@ -32,7 +33,7 @@ _refusals: dict[torch.device, tuple[float, float]] = {}  # the size of the lates
 class Reserve:
     """Room on the GPU for one chunk at a time. It is held in parts, so that a chunk's result can stay among them."""
 
-    is_used = True  # since `release_unused` was last called
+    idle = 0  # the looks since it was used
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._size = device, chunk_bytes(device) // _PARTS
@@ -40,9 +41,13 @@ class Reserve:
         self._most, self._next_try, self._lock = 0, 0.0, threading.Lock()
         self._chunks = 0  # of the operation that is running
 
+    def begin(self, make_room: Callable[[int], object]) -> None:
+        """For one operation."""
+        self.idle = self._chunks = 0
+        self.fill(make_room)
+
     def fill(self, make_room: Callable[[int], object] | None = None) -> None:
         """If much of it is missing, and that was not tried a moment ago."""
-        self.is_used, self._chunks = True, 0
         if 2 * self._most <= _PARTS and time.monotonic() > self._next_try:
             start = time.monotonic()
             if not self.take(_PARTS) and make_room and make_room((_PARTS - self._most + 1) * self._size):
@@ -83,14 +88,16 @@ def of(device: torch.device) -> Reserve:
     return _reserves.get(device) or _reserves.setdefault(device, Reserve(device))
 
 
-def release_unused() -> None:
-    """Between two passes, which also makes room."""
+def look() -> None:
+    """Between two passes, when there is room. A reserve that is in use is filled, and another is given up."""
     for device in [device for device, (size, _) in list(_refusals.items()) if not _is_large(size, device)]:
         _refusals.pop(device, None)
     for device, each in list(_reserves.items()):
-        if not each.is_used:
+        each.idle += 1
+        if each.idle > _IDLE_LOOKS:
             _reserves.pop(device, None)
-        each.is_used = False
+        else:
+            each.fill()
 
 
 def forget_refusals() -> None:

@@ -123,6 +123,7 @@ class SavedTensors:
 
     has_replayed = False
     is_growing = False  # whether backward adds to the graph, and so frees nothing
+    _latest_copy: torch.cuda.Event | None = None  # its end
     _refused_at = math.inf  # the unread bytes, below which the GPU is asked for room again
 
     def __init__(
@@ -312,7 +313,8 @@ class SavedTensors:
                     torch.cuda.set_stream(stream)
         end_abandoned_copies()
         saved.in_flight = weakref.ref(saved, _abandoned.append)
-        _copies[saved.in_flight] = _Copy(value.data, side.record_event(), stream)
+        self._latest_copy = side.record_event()
+        _copies[saved.in_flight] = _Copy(value.data, self._latest_copy, stream)
 
     def _wait(self, value: Value) -> UntypedStorage | None:
         """Have our stream wait for its copy. Returns its memory, if there was one."""

@@ -156,7 +156,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
             return forward_pass.relieve(size, self._thread) or placement.make_room(device, size)
 
         self._budget.has_used_the_reserve = True
-        reserve.of(device).fill(make_room)
+        reserve.of(device).begin(make_room)
         return reserve.of(device)
 
     def _persist(self, run: Callable[[], Any], undo: Callable[[], object], is_convolution: bool) -> tuple[Any, Any]:

@@ -48,6 +48,14 @@ static void spare_is_used_again_and_dropped(void) {
   assert(!state.pinned && !driver.pinned);
 }
 
+static void buffers_for_python(void) {
+  char *at = pin_memory(34 * MIB + 5);
+  assert(at && driver.pinned == 34 * MIB + 5 && !at[34 * MIB + 4] && !state.pinned && !bytes_on_host((uintptr_t)at, 1));
+  unpin_memory(at, 34 * MIB + 5);
+  driver.cannot_pin = 1;
+  assert(!driver.pinned && !pin_memory(MIB) && !cudaGetLastError());
+}
+
 static void no_guard(void) {
   uintptr_t at = empty_segment(120 * MIB);
   state.limit = 0;
@@ -241,6 +249,7 @@ int main(int count, char **arguments) {
       CASE(workspaces), CASE(modes), CASE(room_for_kernels), CASE(pages), CASE(pages_under_a_cap_that_is_full_already),
       CASE(pages_beyond_the_limit_are_never_pinned), CASE(limits_of_threads), CASE(threads), CASE(forks),
       CASE(another_tools_hook), CASE(another_library), CASE(not_for_each_tensor_that_overflows),
+      CASE(buffers_for_python),
   };
   assert(count == 3);
   meminfo = arguments[2], set_host_free(4096);

@@ -89,9 +89,9 @@ def counting_calls(model):
         yield calls
 
 
-def median_seconds(step, duration=0.5):
+def median_seconds(step, duration=0.8):
     times, end = [], time.perf_counter() + duration
-    while len(times) < 2 or (time.perf_counter() < end and len(times) < 7):
+    while len(times) < 2 or (time.perf_counter() < end and len(times) < 15):
         times.append(seconds(step))
     return statistics.median(times)
 
@@ -126,7 +126,7 @@ def survive(run, form, share, timed=True):
         with counting_calls(run.model) as calls:
             first = run.from_the_start(step)
             seconds(step)
-        for _ in range(SETTLING_STEPS if timed and run.job.trains else 3 if run.job.trains else 1):
+        for _ in range(SETTLING_STEPS if timed else 3 if run.job.trains else 1):
             seconds(step)
             if all(each.is_settled for each in budget.all_of(run.model)):
                 break

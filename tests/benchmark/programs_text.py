@@ -239,7 +239,7 @@ def fsdp2_one_rank(run):
 
 
 def threaded_server(run):
-    """Four threads share one BERT for embeddings. Twelve requests of all sizes come four at a time."""
+    """Four threads share one BERT for embeddings. Requests of all sizes come four at a time, which is a step."""
     from transformers import BertConfig, BertModel
 
     def embed(ids):
@@ -265,8 +265,7 @@ def threaded_server(run):
         [(192, 448), (2, 48), (160, 512), (32, 256)],
     ]
     with ThreadPoolExecutor(4) as pool:
-        for wave in waves:
-            for vectors in pool.map(serve, [request(*each) for each in wave]):
-                found.append(excerpt(vectors))
-                run.end_step()
+        for wave in 2 * waves:
+            found += map(excerpt, pool.map(serve, [request(*each) for each in wave]))
+            run.end_step()
     return found
