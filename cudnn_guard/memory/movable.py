@@ -26,7 +26,7 @@ from torch.optim import Optimizer
 
 from cudnn_guard import torch_private
 from cudnn_guard.holders.program import locals_of
-from cudnn_guard.state import graphs, tensors
+from cudnn_guard.state import graphs, heap, tensors
 from cudnn_guard.state.weak import WeakIdDict
 
 _MAX_NODES = 50_000
@@ -68,7 +68,7 @@ def note_call(model: Module) -> int:
 
 def find(device: torch.device, saved: bool, lasting: bool) -> list[Movable]:
     variables = _variables_in_use()  # first, or `objects` would hold the frames' copies
-    objects = gc.get_objects()
+    objects = heap.objects(gc.get_objects)
     try:
         return _find(objects, variables, device, saved, lasting)
     finally:

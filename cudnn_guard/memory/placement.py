@@ -125,7 +125,7 @@ def make_room(device: torch.device, size: int) -> bool:
 
 def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool) -> bool:
     """A segment is freed only when all its tensors have left, so this may take a few rounds."""
-    if health.is_capturing() or time.monotonic() < _next_search.get(lasting, 0.0):
+    if health.is_capturing() or time.monotonic() < _next_search.get(lasting, 0.0) or not _others_wait():
         return False
     torch.cuda.empty_cache()
     if (need := missing()) <= 0:

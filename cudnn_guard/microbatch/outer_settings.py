@@ -12,7 +12,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from cudnn_guard.state import trees
+from cudnn_guard.state import heap, trees
 from cudnn_guard.state.containers import attributes
 from cudnn_guard.state.effects.path import Path
 
@@ -25,7 +25,7 @@ class OuterSettings:
     def __init__(self, path: Path, module: Module) -> None:
         self._code = [(code, namespace, _names_in(code)) for code, namespace in path.own_code.values()]
         closed = [code for code, *_ in self._code if set(code.co_freevars) - {"__class__"}]
-        found = gc.get_referrers(*closed) if closed else ()
+        found = heap.objects(gc.get_referrers, *closed) if closed else ()
         self._closures = [weakref.ref(each) for each in found if type(each) is FunctionType]
         self._classes = [weakref.ref(each) for each in {type(layer) for layer in module.modules()}]
         self._values = dict(self._read())

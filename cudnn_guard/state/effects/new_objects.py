@@ -10,6 +10,8 @@ import gc
 import threading
 from typing import Any
 
+from cudnn_guard.state import heap
+
 _OWN_FROZEN = 2**12  # Python 3.12 freezes a few objects by itself
 
 
@@ -21,7 +23,7 @@ class _Collector:
 
     def note_young(self) -> None:
         with self.lock:
-            young = list(map(id, gc.get_objects(0))) if self.runs else []
+            young = heap.ids(gc.get_objects, 0) if self.runs else []
             gc.collect(0)
             for ids in self.runs:
                 ids.update(young)
@@ -66,6 +68,6 @@ class NewObjects:
         """Whether only new objects hold an array or a plain dictionary. The collector does not show frozen ones."""
         if type(value) is not dict and not (origin and origin <= {"call", "computed"}):
             return False
-        owners = gc.get_referrers(value)
+        owners = heap.ids(gc.get_referrers, value)
         _collector.note_young()
-        return all(id(owner) in self._ids for owner in owners) and gc.get_freeze_count() < _OWN_FROZEN
+        return self._ids.issuperset(owners) and gc.get_freeze_count() < _OWN_FROZEN
