@@ -246,7 +246,8 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
 def _make_way(gpu: _Gpu, work: float) -> None:
     """After an overflow. Where all that may go has gone, and little has been added, a search would find nothing."""
     limit, allocated, _ = _usage(gpu.device)
-    gpu.work = max(gpu.work, work, _LEAST_WORK * limit)
+    was_too_little = gpu.outcome.has_spare_state and gpu.outcome.moved_out > 0  # and each search takes a second
+    gpu.work = max(gpu.work, work, _LEAST_WORK * limit) + _MARGIN * limit * was_too_little
     gpu.patience *= 4 if gpu.outcome.moved_back > gpu.outcome.moved_out else 1  # they came back too soon
     gpu.wait_longer()
     if gpu.outcome.is_exhausted and allocated < gpu.arranged + _ROOMY * limit and gpu.wait < _LONGEST_WAIT:
