@@ -32,7 +32,7 @@ ALLOWANCE = 0.1  # seconds that each model may spend ahead of that
 TRIES = 4  # at a signature whose values decide nothing, or whose backward pass does not come
 INTERCEPTION_SECONDS = 100e-6  # for each call
 MAX_ENTRIES = 2**14
-_FIRST_SPOT_CHECK = 8  # calls
+_FIRST_SPOT_CHECK = 8  # calls; then twice as many each time, since the turns also see new signatures
 _PASSES_BETWEEN = 16  # two turns, unless they are slow
 _SLOW = 15.0  # seconds; no more than their share is saved up for one turn
 _LEAST_TURN = 0.01  # seconds of comparing
@@ -190,7 +190,8 @@ def begin(call: ModelCall, compares: bool) -> bool:
     shape, history.latest = history.shapes.get(key), None
     turn = history.turns.get(call.modes) or history.turns.setdefault(call.modes, Turn())
     has_turn, risky = compares and turn.begins(), shape is not None and shape.risky
-    is_new = shape is None or shape.is_open or (call.is_examined and call.index.history.calls >= _FIRST_SPOT_CHECK)
+    calls = call.index.history.calls
+    is_new = shape is None or shape.is_open or (calls >= _FIRST_SPOT_CHECK and calls.bit_count() == 1)
     granted = compares and (is_new or risky or has_turn) and (modes not in history.modes or history.has_time())
     if not (granted or risky or has_turn or (is_new and history.is_watched)) or compiled.is_scripted(call):
         return False

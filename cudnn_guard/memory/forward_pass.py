@@ -33,6 +33,7 @@ from cudnn_guard.torch_private import patches
 
 _SLACK = 0.04  # of what is saved, so that a pass fails only a few times
 _RECENT = 12  # saved tensors; the program lets go of most soon, so the others are looked at less often
+_LEAD = 1.5  # saved bytes for each that is offloaded; while backward reads them, the copies come back
 _MANY_OPS = 40  # fewer are not worth the risk of missing a write
 
 
@@ -70,6 +71,7 @@ class ForwardPass(SavedTensors):
     _has_hooks = False
     _has_shrunk = False
     _looked_at = 0  # the save at which it last looked everywhere
+    _offloaded_at = 0  # the bytes that had been saved when the latest copy began
     _squares = 0  # of the sizes of the saved tensors
     _dearest = 0  # the bytes that were dropped at nearly the policy's price
 
@@ -138,6 +140,9 @@ class ForwardPass(SavedTensors):
         finally:
             self.is_growing = False
             self._stack.close()
+            if not self.saves:  # it has no graph, but a plan may keep it to begin it again
+                with _lock:
+                    passes[:] = [ref for ref in passes if ref() is not self]
 
     def settle(self) -> None:
         """The model's part of the pass has ended, or all of it."""
@@ -301,7 +306,7 @@ class ForwardPass(SavedTensors):
         return self.absent > before
 
     def _offload(self, value: Value) -> bool:
-        is_done = self._offloads and self.offload(value)
+        is_done, self._offloaded_at = self._offloads and self.offload(value), self.total
         if is_done and not self.budget.has_offloaded:
             self.budget.has_offloaded = True
             overflow.note(value.nbytes, self.thread)
@@ -325,8 +330,10 @@ class ForwardPass(SavedTensors):
         return is_output and not torch_private.is_tracing() and recorder in torch_private.active_modes()
 
     def _may_remove_hooks(self) -> bool:
-        """The copies must have ended, or the kernels would wait for them."""
-        if self.is_behind or self.budget.grows or self.budget.has_large_ops or self.offloaded < self._policy.offload:
+        """The copies must have ended. And only a tensor with hooks, as backward reads it, has them brought back."""
+        if self.is_behind or self.budget.grows or self.budget.has_large_ops:
+            return False
+        if self.offloaded < self._policy.offload or self.total < self._offloaded_at + _LEAD * self.offloaded:
             return False
         return torch_private.CAN_READ_SAVED_TENSOR_HOOKS and (self._latest_copy is None or self._latest_copy.query())
 

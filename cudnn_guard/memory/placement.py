@@ -32,6 +32,7 @@ _WAITING = (
     "multiprocessing.",
     "concurrent.",
     "cudnn_guard.memory.overflow",
+    "cudnn_guard.rescue.shutdown",
     torch_private.COMPILE_WORKERS,
 )
 _LIBRARIES = tuple(map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from cudnn_guard import safe_cudnn
+from cudnn_guard import Rescue, safe_cudnn
 from cudnn_guard.allocator import fallback
 from cudnn_guard.memory import movable, optimizer_step, reserve
 from cudnn_guard.testing import inject
@@ -144,3 +144,30 @@ def test_a_step_in_chunks_on_copies_is_the_same_step(name):
             optimizer_step.chunking.end()
     torch.testing.assert_close(found, clean, rtol=0, atol=0)
     assert bool(staged) == (name != "Adafactor")  # which sorts its groups anew
+
+
+def test_a_rescue_keeps_nothing_in_place_and_saves_what_has_moved(tmp_path):
+    def train(steps):
+        for _ in range(steps):
+            model(torch.ones(2, 512)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def start():
+        return (model := mlp()), torch.optim.AdamW(model.parameters(), foreach=True)
+
+    model, optimizer = start()
+    train(4)
+    clean = optimizer.state_dict()["state"]
+    with inject("out_of_memory", max_bytes=26 * MIB), mock.patch.object(fallback, "move", wraps=fallback.move) as move:
+        model, optimizer = start()
+        rescue = Rescue(tmp_path, {"model": model, "optimizer": optimizer}, every=1)
+        rescue.restore()
+        with pytest.raises(KeyError), safe_cudnn(rescue=rescue):
+            train(5)  # a step is copied when the next one begins
+            raise KeyError
+    model, optimizer = start()
+    assert move.called and Rescue(tmp_path, {"model": model, "optimizer": optimizer}).restore() == 4
+    torch.testing.assert_close(optimizer.state_dict()["state"], clean, rtol=0, atol=0)
+    del rescue
+    gc.collect()  # or it would write at exit

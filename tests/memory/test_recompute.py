@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cudnn_guard import cudnn_guard, safe_cudnn, torch_private
 from cudnn_guard.allocator import fallback
-from cudnn_guard.memory import replay
+from cudnn_guard.memory import forward_pass, replay
 from cudnn_guard.testing import inject
 from tests.memory.jobs import FORMS, Residual, flat, stack, survive, train
 from tests.training import Tripwire, needs_held_saves
@@ -108,6 +108,7 @@ def test_code_outside_any_module(form, is_a_loss):
         optimizer.step()
 
     settles(step, form)
+    assert all(ref() is None or ref().saves for ref in forward_pass.passes)  # or no model's call would settle again
 
 
 class Stateful(Residual):
