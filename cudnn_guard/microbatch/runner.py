@@ -75,6 +75,8 @@ class MicroBatched(counts.Counted[Target]):
         assert isinstance(target, ModelTarget)
         model = target.call
         self._uses += target.scope.retrying is None
+        if not target.scope.dry_run:
+            model.index.history.note_size(model, model.size / self.count)
         run = partial(self._run, target.scope, model.module, model.run, model.eager, model.arguments)
         run = partial(self._run_if_harmless, run, target) if self.is_optional else run
         return partial(run_in_model, run, ((), {}), None, target.guards_ops, model)

@@ -33,6 +33,7 @@ ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accum
 _CHUNKS_COST = 1.6  # for memory: they free a workspace only, so they come after what frees activations
 _PAIRWISE_COST = 0.8  # chunks free nearly all that such an operation takes, so they come before any other plan
 _MOST_LACK = 8.0  # beyond it, other tensors are more likely to have filled the GPU than the batch
+_MOST_LACK_IN_THREADS = 2.0
 _LAST_RESORT = 20.0  # for an error that may have nothing to do with size
 
 
@@ -109,11 +110,11 @@ def _after_overflow(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
 
 
 def _may_split(target: ModelTarget) -> bool:
-    """Not one row, nor a model that returns its loss, nor a step of `generate` that adds to a cache."""
+    """Not one row, a model that returns its loss, a step of `generate` with a cache, or a server's small call."""
     call = target.call
     has_a_cache = "past_key_values" in call.arguments[1] and call.count_inputs(ndim=4) > 1
     is_futile = has_a_cache or specs.is_one_row(call.arguments) or _is_likely_futile(Tier.WHOLE, target)
-    return not (call.index.sharded or has_declined(target) or is_futile)
+    return not (call.index.sharded or has_declined(target) or is_futile or call.index.history.is_outsized(call))
 
 
 def _next_count(count: int, fault: Fault, target: Target) -> int:
@@ -122,7 +123,9 @@ def _next_count(count: int, fault: Fault, target: Target) -> int:
     if room is None or room <= 0:
         return counts.more_than(count)
     if fault.overflowed:
-        lack = min(_MOST_LACK, 1 + min(fault.missing, fallback.on_host()) / room)
+        is_shared = isinstance(target, ModelTarget) and target.call.index.history.is_shared  # so the room is too
+        most = _MOST_LACK_IN_THREADS if is_shared else _MOST_LACK
+        lack = min(most, 1 + min(fault.missing, fallback.on_host()) / room)
     else:
         limit = fault.settings.host_limit
         lack = requested_bytes(fault.latest_text) / (room + (0 if limit == 0 else max(0, fallback.room(limit))))

@@ -7,6 +7,8 @@ and a second run may change nothing. Now and then a call goes the long way, whic
 
 from __future__ import annotations
 
+import math
+
 from cudnn_guard import torch_private
 from cudnn_guard.state.weak import put_bounded
 
@@ -17,6 +19,7 @@ LOOK_EVERY = 64  # calls
 _EXAMINE_EVERY = 4 * LOOK_EVERY
 _MAX_CHANGES = 4  # a program may set a model up, or change a setting, now and then
 _MAX_KINDS = 2**14
+_RECENT_CALLS = 8
 
 
 def is_due(calls: int) -> bool:
@@ -38,6 +41,15 @@ class ModelHistory:
 
     def __init__(self) -> None:
         self._kinds: dict[int, bool] = {}  # by the hash of a kind of call: whether such a call needs nothing
+        self._sizes: dict[int, float] = {}  # that the latest calls have run at once, by their ids
+
+    def note_size(self, call: object, size: float) -> None:
+        self._sizes.pop(id(call), None)
+        put_bounded(self._sizes, id(call), size, _RECENT_CALLS)
+
+    def is_outsized(self, call: object) -> bool:
+        """Whether other threads' calls are so much larger that they are to blame for a lack of memory."""
+        return self.is_shared and 2 * self._sizes.get(id(call), math.inf) < max(list(self._sizes.values()), default=0)
 
     def allows(self, kind: int) -> bool:
         """Whether the next call of a stateless model, of this kind, is settled."""

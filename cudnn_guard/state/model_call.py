@@ -94,6 +94,8 @@ class ModelCall:
             self.index = index_of(self.module, fresh=True)
         if history.thread != thread:
             history.is_shared, history.thread = history.thread is not None, thread
+        if not self.records_graph:
+            history.note_size(self, self.size)
         if self.index.lazy:
             self.retry_blocker = "this call has given a lazy module its weights"
             return

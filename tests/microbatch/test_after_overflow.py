@@ -1,6 +1,7 @@
 """Once host memory has carried a call, later ones run in micro-batches, but only where that is exact and harmless."""
 
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -108,3 +109,17 @@ def test_a_step_accumulates_unless_it_has_a_side_effect(has_a_meter):
     assert fault.fired and meter == [256] * 5 * has_a_meter
     assert ("split_batch" in {incident.remedy for incident in incidents}) != has_a_meter
     assert model.rows[-1] == (256 if has_a_meter else 128)
+
+
+def test_a_servers_small_call_is_not_blamed_for_what_its_large_ones_hold():
+    model, batch = Wide(), torch.randn(256, 4)
+    infer = torch.no_grad()(model.__call__)
+    expected = infer(batch)
+    with inject("out_of_memory", max_bytes=6 * 2**20) as fault, safe_cudnn() as guard:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(infer, batch).result()
+        held = torch.ones(6 * 2**20 - 100_000, dtype=torch.uint8)  # as by that call, were it still running
+        infer(batch[:8])
+        del held
+        torch.testing.assert_close(infer(batch), expected)
+    assert fault.fired and {each.remedy for each in guard.incidents} == {"host_memory"} and model.rows[-1] == 256
