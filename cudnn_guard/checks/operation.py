@@ -125,9 +125,8 @@ def due(
 
 def _look_for_known_bugs(check: OpCheck) -> None:
     if check.this_pass is not None and check.this_pass.shape.is_weightless and check.call["philox_seed"] is not None:
-        check.this_pass.shape.risky = (
-            True  # no projection stands between attention and the layout of the loss's gradient
-        )
+        # No projection stands between attention and the layout of the loss's gradient.
+        check.this_pass.shape.risky = True
     for bug in known_bugs.matches(check.op, check.call):
         check.history.is_watched = True
         if check.this_pass is not None:

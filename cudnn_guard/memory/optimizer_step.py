@@ -33,19 +33,19 @@ class _Chunking:
     has_overflowed = False  # whether a step has needed host memory for its temporaries
 
     def __init__(self) -> None:
-        self._lock, self._patch = threading.Lock(), list[contextlib.ExitStack]()
+        self._lock, self._patch, self._is_on = threading.Lock(), contextlib.ExitStack(), False
 
     def begin(self) -> None:
         """From now on, until `end`."""
         with self._lock:
-            if not self._patch:
-                self._patch.append(contextlib.ExitStack())
-                self._patch[0].enter_context(patches.regrouping_optimizer_tensors(_regroup))
+            if not self._is_on:
+                self._is_on = True
+                self._patch.enter_context(patches.regrouping_optimizer_tensors(_regroup))
 
     def end(self) -> None:
         with self._lock:
-            if self._patch:
-                self._patch.pop().close()
+            self._is_on = False
+            self._patch.close()
 
 
 chunking = _Chunking()

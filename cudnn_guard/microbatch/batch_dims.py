@@ -44,6 +44,11 @@ def divide(batch: int, count: int) -> list[range]:
     return [range(starts[index], starts[index + 1]) for index in range(count)]
 
 
+def deal(batch: int, count: int) -> list[list[int]]:
+    """As many micro-batches, with the rows dealt out in turn, so that each row has other neighbours."""
+    return [list(range(first, batch, count)) for first in range(count)]
+
+
 def select(value: Any, dims: BatchDims, rows: Sequence[int], batch: int) -> Any:
     if isinstance(dims, dict):
         children = trees.branches(value) or {}

@@ -37,9 +37,9 @@ def split_rows(arguments: Arguments, count: int, min_batch: int, in_turn: bool =
     for batch, guess in candidates.candidates(arguments):
         pairs = zip(trees.tensors(arguments), batch_dims.spans(arguments, guess), strict=True)
         if all(span.row is not None or span.dim == 0 or tensor.numel() == 1 for tensor, span in pairs):
-            ranges = batch_dims.divide(batch, max(1, min(count, batch // min_batch)))
-            dealt = [list(range(first, batch, len(ranges))) for first in range(len(ranges))] if in_turn else ranges
-            parts = ((batch_dims.select(arguments, guess, rows, batch), len(rows)) for rows in dealt)
+            divide = batch_dims.deal if in_turn else batch_dims.divide
+            groups = divide(batch, max(1, min(count, batch // min_batch)))
+            parts = ((batch_dims.select(arguments, guess, rows, batch), len(rows)) for rows in groups)
             return [(args, kwargs, size) for (args, kwargs), size in parts]
     raise NotApplicable(
         "not every tensor among its arguments has the batch in dimension 0; `split=` can say how to cut them"

@@ -106,7 +106,7 @@ class Verifier:
     ) -> None:
         spec = self._spec
         with self._rollback.revisiting():
-            for rows in (list(range(first, spec.batch, count)) for first in range(runs)):
+            for rows in batch_dims.deal(spec.batch, count)[:runs]:
                 expected = batch_dims.select(whole, spec.outputs, rows, spec.batch)
                 found = self.run(prepare(rows), len(rows))
                 if not batch_dims.agree(expected, found, tensors.rounding(trees.tensors(expected))):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, compress, repeat, starmap
 from operator import is_, is_not, methodcaller
-from typing import Any
+from typing import Any, cast
 
 Search = Callable[..., list[Any]]  # `gc.get_objects` or `gc.get_referrers`
 
@@ -32,7 +32,8 @@ def objects(search: Search, *args: Any) -> list[Any]:
         found.clear,
     )
     _, items, others, _ = map(methodcaller("__call__"), steps)
-    return [*others, items]
+    others.append(items)
+    return cast("list[Any]", others)
 
 
 def _lazily(search: Search, args: tuple[Any, ...]) -> Iterator[Any]:
