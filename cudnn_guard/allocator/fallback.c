@@ -242,17 +242,26 @@ EXPORT void drop_spare(void) {
   for (Entry entry; pop(&spare, 0, SIZE_MAX, &entry);) unpin(entry);
 }
 
-static bool take_spare(int64_t size, bool is_page, Entry *found) {
+// The smallest that has at least `size` bytes, and at most `most`.
+static bool take_spare(int64_t size, int64_t most, bool is_page, Entry *found) {
   pthread_mutex_lock(&lock);
   Entry *best = NULL;
   for (size_t i = 0; i < spare.count; i++) {
     Entry *each = &spare.entries[i];
-    bool fits = is_page ? each->pinned == size : each->pinned >= size && each->pinned <= size + size / 2;
+    bool fits = each->pinned >= size && each->pinned <= most;
     if (fits && !each->page == !is_page && (!best || each->pinned < best->pinned)) best = each;
   }
   if (best) *found = *best, *best = spare.entries[--spare.count];
   pthread_mutex_unlock(&lock);
   return best;
+}
+
+// At least `*size` bytes, which is set to how many there are. They count as if they came from `pin_memory`.
+EXPORT void *give_spare_away(int64_t *size) {
+  Entry entry;
+  if (!take_spare(*size, INT64_MAX, false, &entry)) return NULL;
+  state.pinned -= *size = entry.pinned;
+  return (void *)entry.key;
 }
 
 static bool claim_or_drop_spare(int64_t size) {
@@ -386,7 +395,7 @@ static int segment_on_gpu(void **at, int64_t size, int device) {
 
 static int segment_on_host(void **at, int64_t size, int device) {
   Entry entry;
-  if (!(may_use_spare() && take_spare(size, false, &entry))) {
+  if (!(may_use_spare() && take_spare(size, size + size / 2, false, &entry))) {
     if (!claim_or_drop_spare(size)) return OUT_OF_MEMORY;
     entry = (Entry){.key = (uintptr_t)pin_memory(size), .pinned = size};
     if (!entry.key) {
@@ -492,7 +501,7 @@ static int on_map(uintptr_t at, size_t size, size_t offset, uint64_t page, uint6
   }
   Entry entry = {.pinned = size};
   self.promised -= size;
-  if (!take_spare(size, true, &entry)) {
+  if (!take_spare(size, size, true, &entry)) {
     if (create_host_page(&entry.page, size, self.device)) return self.promised = self.created = 0, OUT_OF_MEMORY;
     state.pinned += size;
   }

@@ -32,8 +32,10 @@ _SIGNATURES = {
     "next_overflow": (c_int64, [POINTER(c_size_t)]),
     "pin_memory": (c_void_p, [c_int64]),
     "unpin_memory": (None, [c_void_p, c_int64]),
+    "give_spare_away": (c_void_p, [POINTER(c_int64)]),
     "drop_spare": (None, []),
 }
+_BRIEF = ("set_mode", "bytes_on_host")  # and called at each operation, where another thread would get the GIL for long
 
 
 class Unavailable(Exception):
@@ -76,12 +78,13 @@ class Library:
         if not path.exists():
             raise Unavailable(f"this installation has no {path.name}, which `pip install` builds")
         try:
-            self.c = ctypes.CDLL(str(path))
+            self.c, holding_the_gil = ctypes.CDLL(str(path)), ctypes.PyDLL(str(path))
         except OSError as error:
             raise Unavailable(f"{path.name} cannot be loaded ({error})") from None
         for name, (result, arguments) in _SIGNATURES.items():
-            function = getattr(self.c, name)
+            function = getattr(holding_the_gil if name in _BRIEF else self.c, name)
             function.restype, function.argtypes = result, arguments
+            setattr(self.c, name, function)
         self.state = State.in_dll(self.c, "state")
         self.state.ranks = host_memory.local_ranks()
         for gauge in host_memory.gauges():

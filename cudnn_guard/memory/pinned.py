@@ -16,36 +16,45 @@ from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import UntypedStorage
 
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 
 _PORTABLE = 1
-_GROWTH = 1.25  # where a spare buffer is a little too small, the next tensor may be larger still
+_ALIGNMENT = 256  # bytes
+_GROWTH = 1.25  # where a spare block is a little too small, the next tensor may be larger still
+_LARGEST_FOR_MANY = 2**28  # bytes of a block that is pinned for more than the tensor that asks
 
 
 @dataclass(eq=False)
-class _Buffer:
-    """Pinned memory, which a fork does not copy."""
+class _Block:
+    """Pinned memory, which a fork does not copy. It is lent from its start, and comes back from its end."""
 
-    tensor: Tensor
+    storage: UntypedStorage
     unpin: Callable[[], object]
     size: int
     device: torch.device
-    borrower: Callable[[], object]  # a weak reference; the buffer is spare once that has ended
-    used_at: float = field(default_factory=time.monotonic)
+    loans: list[tuple[Callable[[], object], int]] = field(default_factory=list)  # the borrower, weakly, and the end
+    used_at: float = 0.0
+
+    def used(self) -> int:
+        loans = self.loans
+        while loans and loans[-1][0]() is None:
+            loans.pop()
+        return loans[-1][1] if loans else 0
 
 
 @dataclass
 class _Pool:
-    """The buffers of the process. Pinning one anew would take longer than the copy."""
+    """The blocks of the process. Pinning takes six times as long as a copy, so tensors of any size share them."""
 
-    buffers: list[_Buffer] = field(default_factory=list)  # by size
+    blocks: list[_Block] = field(default_factory=list)  # by size
     most_lent: int = 0  # bytes
     used_at: float = 0.0  # when a buffer was last asked for
 
@@ -55,37 +64,25 @@ _lock = threading.RLock()
 pool = _Pool()
 
 
-def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> Tensor | None:
+def take(size: int, device: torch.device, limit: fallback.Limit, borrower: object) -> UntypedStorage | None:
     """So many bytes for copies from that device, for as long as the borrower lives. None beyond the limit."""
     with _lock:
         pool.used_at = time.monotonic()
         if limit is not None and fallback.pinned() > limit:  # an earlier guard has allowed more
             drop_spare()
-        for each in pool.buffers[bisect_left(pool.buffers, size, key=_SIZE) :]:
-            if each.size <= 2 * size and each.borrower() is None and each.device == device:
-                each.borrower, each.used_at = weakref.ref(borrower), pool.used_at
-                return each.tensor[:size]
-        spare = [each for each in pool.buffers if each.borrower() is None]
-        spare_bytes = _bytes_of(spare)
-        pool.most_lent = max(pool.most_lent, _bytes_of(pool.buffers) - spare_bytes + size)
-        room = fallback.room(limit)
-        if room < size or spare_bytes > 2 * pool.most_lent:  # where shapes keep changing, spares pile up
-            drop_spare()
-            fallback.drop_spare()
-            room = fallback.room(limit)
-        is_growing = any(size < _GROWTH * each.size < _GROWTH * size for each in spare)
-        length = int(_GROWTH * size) if is_growing and room > _GROWTH * size else size
-        if room < size or (made := _pin(length, device)) is None:
+        large = islice(pool.blocks, bisect_left(pool.blocks, size, key=_SIZE), None)
+        found = (each for each in large if each.used() + size <= each.size and each.device == device)
+        if (block := next(found, None) or _add_block(size, device, limit)) is None:
             return None
-        insort(pool.buffers, _Buffer(*made, length, device, weakref.ref(borrower)), key=_SIZE)
-        fallback.count_buffers(length)
-        return made[0][:size]
+        start, block.used_at = block.used(), pool.used_at
+        block.loans.append((weakref.ref(borrower), start + size + -size % _ALIGNMENT))
+        return block.storage[start : start + size]  # type: ignore[no-any-return]
 
 
 def drop_spare(used_before: float = math.inf) -> None:
     with _lock:
-        for each in [each for each in pool.buffers if each.used_at < used_before and each.borrower() is None]:
-            pool.buffers.remove(each)
+        for each in [each for each in pool.blocks if each.used_at < used_before and not each.used()]:
+            pool.blocks.remove(each)
             fallback.count_buffers(-each.size)
             if each.device.type == "cuda":
                 with contextlib.suppress(RuntimeError):  # the context is dead, or belongs to the parent of a fork
@@ -93,24 +90,54 @@ def drop_spare(used_before: float = math.inf) -> None:
                     each.unpin()
 
 
-def _bytes_of(buffers: list[_Buffer]) -> int:
-    return sum(each.size for each in buffers)
+def _add_block(size: int, device: torch.device, limit: fallback.Limit) -> _Block | None:
+    block = _from_the_allocator(size, device, limit) or _pin_within(size, device, limit)
+    if block is not None:
+        insort(pool.blocks, block, key=_SIZE)
+        fallback.count_buffers(block.size)
+    return block
 
 
-def _pin(size: int, device: torch.device) -> tuple[Tensor, Callable[[], object]] | None:
-    """The memory, and what frees it. The C file is five times as fast at this."""
+def _from_the_allocator(size: int, device: torch.device, limit: fallback.Limit) -> _Block | None:
+    """What has overflowed in one call is spare in the next, which copies its tensors out instead."""
+    library, length = fallback.library, ctypes.c_int64(size)
+    if library is None or device.type != "cuda" or (limit is not None and fallback.pinned() > limit):
+        return None
+    return _block_at(address, length.value, device) if (address := library.c.give_spare_away(length)) else None
+
+
+def _pin_within(size: int, device: torch.device, limit: fallback.Limit) -> _Block | None:
+    spare, lent = [each.size for each in pool.blocks if not each.used()], sum(map(_Block.used, pool.blocks))
+    pool.most_lent, room = max(pool.most_lent, lent + size), fallback.room(limit)
+    if room < size or sum(spare) > 2 * pool.most_lent:  # where shapes keep growing, small blocks pile up
+        drop_spare()
+        fallback.drop_spare()
+        room = fallback.room(limit)
+    is_growing = any(size < _GROWTH * each.size < _GROWTH * size for each in pool.blocks)
+    ample = max(int(_GROWTH * size) if is_growing else size, min(lent // 2, _LARGEST_FOR_MANY) // size * size)
+    return _pin(ample if room > 2 * ample else size, device) if room >= size else None
+
+
+def _pin(size: int, device: torch.device) -> _Block | None:
+    """The C file is five times as fast at this."""
     library = fallback.library if device.type == "cuda" else None
     if library is not None and (address := library.c.pin_memory(size)):
-        return _tensor_on((ctypes.c_char * size).from_address(address)), partial(library.c.unpin_memory, address, size)
-    tensor = _tensor_on(mmap.mmap(-1, size))
+        return _block_at(address, size, device)
+    storage = _storage_on(mmap.mmap(-1, size))
     runtime: Any = torch.cuda.cudart() if device.type == "cuda" else None
-    if runtime and int(runtime.cudaHostRegister(tensor.data_ptr(), size, _PORTABLE)):
+    if runtime and int(runtime.cudaHostRegister(storage.data_ptr(), size, _PORTABLE)):
         with contextlib.suppress(RuntimeError):  # the next launch would report this error as its own
             torch.zeros(1, device=device)
         return None
-    return tensor, lambda: runtime.cudaHostUnregister(tensor.data_ptr())
+    return _Block(storage, lambda: runtime.cudaHostUnregister(storage.data_ptr()), size, device)
 
 
-def _tensor_on(memory: Any) -> Tensor:
+def _block_at(address: int, size: int, device: torch.device) -> _Block:
+    assert fallback.library is not None
+    storage = _storage_on((ctypes.c_char * size).from_address(address))
+    return _Block(storage, partial(fallback.library.c.unpin_memory, address, size), size, device)
+
+
+def _storage_on(memory: Any) -> UntypedStorage:
     with torch_private.unobserved(), torch_private.without_overrides():
-        return torch.frombuffer(memory, dtype=torch.uint8)
+        return torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()

@@ -59,8 +59,9 @@ def _measure(room: torch.Tensor, limit: fallback.Limit) -> Rates:
         factor, result = (each.view(dtype)[: _SIDE**2].view(_SIDE, _SIDE) for each in (first, second))
         return 2 * _SIDE**3 / milliseconds(lambda: torch.mm(factor, factor, out=result))
 
-    host = None if limit == 0 else pinned.take(first.nbytes, room.device, limit, first)
-    bus = _TYPICAL.bus if host is None else first.nbytes / milliseconds(lambda: host.copy_(first, non_blocking=True))
+    host = None if limit == 0 else pinned.take(room.nbytes, room.device, limit, first)
+    data = room.untyped_storage()
+    bus = _TYPICAL.bus if host is None else room.nbytes / milliseconds(lambda: host.copy_(data, non_blocking=True))
     memory = room.nbytes / milliseconds(lambda: second.copy_(first))
     single, half = products(torch.float32), products(torch.float16)
     tiny, times = first[:1], [time.perf_counter()]

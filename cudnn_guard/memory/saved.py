@@ -102,7 +102,7 @@ class SavedStorage:
     It leaves the device only once the program has let go of it. So no write can follow, seen or unseen.
     """
 
-    host: Tensor | None = None
+    host: UntypedStorage | None = None
     original: Original | None = None  # once it has been dropped
     in_flight: weakref.ref[SavedStorage] | None = None  # the key of its copy
     is_waiting = True  # whether backward has yet to have it brought back
@@ -296,8 +296,7 @@ class SavedTensors:
         saved, side, stream = value.saved, self._side, self._stream
         if saved.host is None or value.data is None:
             return
-        here, there = value.data, saved.host.untyped_storage()[: value.nbytes]
-        target, source = (there, here) if outwards else (here, there)
+        target, source = (saved.host, value.data) if outwards else (value.data, saved.host)
         with torch_private.unobserved():
             if side is None or stream is None:
                 target.copy_(source)

@@ -79,13 +79,13 @@ def sums_of(tensor: Tensor) -> Tensor:
         return table.sum(1, dtype=torch.float32 if dtype.itemsize == 2 else dtype)
 
 
-def restore(data: UntypedStorage, copy: Tensor) -> Tensor:
+def restore(data: UntypedStorage, copy: UntypedStorage) -> Tensor:
     """Give a storage the bytes of its copy on the host. Returns whether it had others, without waiting."""
     dtype = torch.uint8 if data.nbytes() % 4 else torch.int32
     with torch_private.unobserved():
         found = []
-        parts = view_of(data, (dtype, 0, (data.nbytes() // dtype.itemsize,), (1,))).split(_CHUNK)
-        for part, old in zip(parts, copy.view(dtype).split(_CHUNK), strict=True):
+        layout = dtype, 0, (data.nbytes() // dtype.itemsize,), (1,)
+        for part, old in zip(*(view_of(each, layout).split(_CHUNK) for each in (data, copy)), strict=True):
             old = old.to(part.device, non_blocking=True)
             found.append(part.ne(old).any())
             part.copy_(old)

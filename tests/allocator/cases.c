@@ -56,6 +56,17 @@ static void buffers_for_python(void) {
   assert(!driver.pinned && !pin_memory(MIB) && !cudaGetLastError());
 }
 
+static void spare_for_python(void) {
+  int64_t size = 130 * MIB;
+  uintptr_t at = empty_segment(120 * MIB);
+  free_segment(at);
+  assert(!give_spare_away(&size) && (size = MIB) && (uintptr_t)give_spare_away(&size) == at && size == 120 * MIB);
+  drop_spare();
+  assert(!state.pinned && driver.pinned == size && !give_spare_away(&size));
+  unpin_memory((void *)at, size);
+  assert(!driver.pinned);
+}
+
 static void no_guard(void) {
   uintptr_t at = empty_segment(120 * MIB);
   state.limit = 0;
@@ -249,7 +260,7 @@ int main(int count, char **arguments) {
       CASE(workspaces), CASE(modes), CASE(room_for_kernels), CASE(pages), CASE(pages_under_a_cap_that_is_full_already),
       CASE(pages_beyond_the_limit_are_never_pinned), CASE(limits_of_threads), CASE(threads), CASE(forks),
       CASE(another_tools_hook), CASE(another_library), CASE(not_for_each_tensor_that_overflows),
-      CASE(buffers_for_python),
+      CASE(buffers_for_python), CASE(spare_for_python),
   };
   assert(count == 3);
   meminfo = arguments[2], set_host_free(4096);
