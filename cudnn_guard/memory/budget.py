@@ -146,6 +146,12 @@ class Budget:
             self.needs, self.chunked, self._margins, self.segment_share = [], set(), 1, Budget.segment_share
             self.ran_short = self.is_settled = False
 
+    def note_move(self, of_operands: bool) -> None:
+        """Lasting tensors have moved. A need holds for any room, but what has helped a slow pass may have changed."""
+        if of_operands or self.is_slowed or self.chunked:
+            self.chunked = set()
+            self.watch()
+
     def note_overflow(self) -> bool:
         """Returns whether the pass was thought to fit, so that a watch may find the cure."""
         if is_news := not (self.watched or self.overflows):

@@ -27,6 +27,7 @@ from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
 from cudnn_guard.memory import (
+    eviction,
     forward_pass,
     fragmentation,
     kernels,
@@ -38,9 +39,12 @@ from cudnn_guard.memory import (
     watch,
 )
 from cudnn_guard.memory.plan import LaterCalls, MemoryPlan
+from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 _DOING = "looking after host memory"
+_A_FRACTION = 0.5
+_NOTHING = contextlib.nullcontext()
 
 
 class _ThreadState(threading.local):
@@ -52,6 +56,7 @@ class _ThreadState(threading.local):
 
 _thread = _ThreadState()
 _answered_steps: WeakIdDict[bool] = WeakIdDict()
+_latest_sizes: WeakIdDict[int] = WeakIdDict()  # of each model's input, while memory is short
 _without_a_model: WeakIdDict[torch.device] = WeakIdDict()  # by the guard's site
 
 
@@ -83,7 +88,7 @@ def run_model(target: ModelTarget) -> Any:
     call, scope = target.call, target.scope
     is_short = _is_short() or bool(reclaim.gpus)
     if is_short and not scope.dry_run:
-        unseen(_DOING, _between_passes, scope, call.module)
+        unseen(_DOING, _between_passes, scope, call)
     if call.records_graph and id(call.module) not in _thread.trained:
         put_bounded(_thread.trained, id(call.module), weakref.ref(call.module), limit=16)
     was_full = is_short and bool(unseen(_DOING, _is_full, target))
@@ -91,11 +96,11 @@ def run_model(target: ModelTarget) -> Any:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
                 return target.run()
+        around: contextlib.AbstractContextManager[None] = _NOTHING
         may_overflow = is_short and not call.records_graph and reclaim.has_overflowed_lately()
         if may_overflow or ((is_short or fragmentation.holders) and _needs_kernels()):
-            with kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code():
-                output = target.run()
-        else:
+            around = kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code()
+        with around, plan.evicting(target) if is_short and call.index.compiled else _NOTHING:
             output = target.run()
     except Exception as error:
         _forget_if_in_vain(error)
@@ -177,9 +182,9 @@ def _forget_if_in_vain(error: Exception) -> None:
         overflow.forget()
 
 
-def _between_passes(scope: Scope, model: Module) -> None:
+def _between_passes(scope: Scope, call: ModelCall) -> None:
     overflow.tell(scope)
-    reclaim.note_call(model)
+    reclaim.note_call(call.module, has_shrunk=call.size < _A_FRACTION * (_latest_sizes.get(call.module) or 0))
     reclaim.look(may_move=not _is_in_a_step(scope) and scope.settings.host_limit != 0)
     if not _is_in_a_step(scope):  # otherwise it may have been a loss, which backward answers
         overflow.forget()
@@ -192,6 +197,9 @@ def _is_full(target: Target) -> bool:
 
 def _after_model(target: ModelTarget, was_full: bool) -> None:
     call, scope = target.call, target.scope
+    _latest_sizes.put(call.module, call.size)
+    if overflow.pending_bytes() and (call.index.compiled or not call.records_graph):
+        eviction.note_overflow(call.module, call.size)
     overflow.tell(scope, call.module, call.records_graph)
     own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
     _answer(scope, [own], call.records_graph)
@@ -209,6 +217,8 @@ def _after_update(scope: Scope) -> None:
 def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) -> None:
     device = next((root.device for root in roots if isinstance(root, torch.Tensor)), torch.device("cpu"))
     has_overflowed = overflow.pending_bytes() > 0
+    for model in models if has_overflowed else ():
+        eviction.note_overflow(model, None)
     overflow.tell(scope, models[-1] if models else None, True)
     _answer(scope, [LaterCalls(scope, model, device) for model in models] or [LaterCalls(scope, None, device)], True)
     _report_first_use(scope, [*models, scope.site])

@@ -124,6 +124,11 @@ def make_room(device: torch.device, size: int) -> bool:
     return _move_out(device, missing, lasting=False)
 
 
+def move_out_now(storages: list[UntypedStorage]) -> bool:
+    """In the middle of a call. Returns whether any has moved."""
+    return not health.is_capturing() and _others_wait() and _move(storages, to_gpu=False) > 0
+
+
 def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool) -> bool:
     """A segment is freed only when all its tensors have left, so this may take a few rounds."""
     if health.is_capturing() or time.monotonic() < _next_search.get(lasting, 0.0) or not _others_wait():
@@ -144,7 +149,7 @@ def _move_out(device: torch.device, missing: Callable[[], int], lasting: bool) -
         torch.cuda.empty_cache()
         need = missing()
     if missing() > 0:
-        _next_search[lasting] = time.monotonic() + 10 * (time.monotonic() - start)
+        _next_search[lasting] = time.monotonic() + (10 if moved or lasting else 100) * (time.monotonic() - start)
     return moved > 0
 
 

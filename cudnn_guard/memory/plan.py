@@ -27,9 +27,10 @@ from cudnn_guard.engine.target import Attempt, Target
 from cudnn_guard.levels.module import ModelTarget
 from cudnn_guard.levels.step import StepTarget
 from cudnn_guard.memory import budget as budgets
-from cudnn_guard.memory import fragmentation, kernels, limits, rates, reclaim, reserve, watch
+from cudnn_guard.memory import eviction, fragmentation, kernels, limits, rates, reclaim, reserve, watch
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.memory.forward_pass import ForwardPass, Setting
+from cudnn_guard.memory.idle import GeneratedCode, IdleTensorMode
 from cudnn_guard.memory.planner import Limit, Policy
 from cudnn_guard.memory.slowdown import describe_size
 from cudnn_guard.memory.watch import MemoryPressureMode
@@ -132,7 +133,11 @@ class MemoryPlan(Plan[Target]):
         # Only in its own thread does a guard get to end a pass that outlasts the model.
         goes_on = not scope.in_other_thread and torch_private.CAN_READ_SAVED_TENSOR_HOOKS and watch.is_possible(None)
         try:
-            with budget.meter.running(), mode.watching() if mode else contextlib.nullcontext():
+            with (
+                budget.meter.running(),
+                contextlib.nullcontext() if call.records_graph else evicting(target),
+                mode.watching() if mode else contextlib.nullcontext(),
+            ):
                 output = forward()
         except BaseException:
             goes_on = False
@@ -155,7 +160,7 @@ class MemoryPlan(Plan[Target]):
         limit = 0 if limits.is_searching() or fallback.why_pointless(device) else scope.settings.host_limit
         if budget.moves != reclaim.moves():
             budget.moves = reclaim.moves()
-            budget.watch()
+            budget.note_move(of_operands=reclaim.may_hold_operands())
         may_fit = budget.ran_short or not budget.overflows
         if budget.has_used_the_reserve and (gpu := target.gpu()):
             reserve.of(gpu).fill()  # now, while there is room
@@ -213,6 +218,17 @@ def for_backward(scope: Scope, passes: list[ForwardPass]) -> Iterator[None]:
             stack.enter_context(mode_for(watched.budget, scope).watching())
         del passes[:], latest, watched  # so that they end with their graphs
         yield
+
+
+def evicting(target: ModelTarget) -> contextlib.AbstractContextManager[None]:
+    """Goes around a call that records no graph, or that is compiled."""
+    call, scope = target.call, target.scope
+    is_plain = scope.retrying is None and not (scope.dry_run or call.index.history.is_shared or limits.is_searching())
+    if is_plain and scope.settings.host_limit != 0 and (call.index.compiled or watch.is_possible(target)):
+        found = eviction.for_call(call.module, call.size, target.gpu() or torch.device("cpu"))
+        if found is not None:
+            return (GeneratedCode if call.index.compiled else IdleTensorMode)(found).evicting()
+    return contextlib.nullcontext()
 
 
 def mode_for(budget: Budget, scope: Scope) -> MemoryPressureMode:

@@ -63,9 +63,10 @@ class _Gpu:
     roomy_looks: int = 0  # in a row
     patience: int = 4  # roomy looks, before tensors come back
     window: int = 16  # looks without an overflow, which show what the work needs
-    is_dirty: bool = True  # whether anything has overflowed since the last flush
-    is_unarranged: bool = True  # since lasting tensors were last placed
+    is_dirty: bool = False  # whether anything has overflowed since the last flush
+    is_unarranged: bool = False  # since lasting tensors were last placed
     has_a_remedy: bool = False  # later calls will need less than the peak shows
+    has_let_one_pass: bool = False  # an overflow that a single large input may have caused
     is_outdated: bool = False  # what was known of the models' calls
     collected: float = 0.0  # the work that collected outputs have been asked to make way for
     next_flush: float = 0.0  # the time from which one more is affordable
@@ -100,19 +101,34 @@ def moves() -> int:
     return _state.moves
 
 
-def room_on(device: torch.device) -> float | None:
-    """The bytes that are free on a GPU, be it real or simulated."""
+def limit_of(device: torch.device) -> int:
+    return _usage(device).limit
+
+
+def room_on(device: torch.device, besides: int | None = None) -> float | None:
+    """The bytes that are free on a GPU, be it real or simulated.
+
+    torch does not say how much of the host memory is in use. That is what was after the last flush, or else the lasting
+    tensors that were put there, and so many bytes besides.
+    """
     if device.type != "cuda":
         return min((gpu.room() for gpu in fallback.simulated), default=None)
     usage, gpu = _usage(device), gpus.get(device)
-    return usage.limit - usage.allocated + min(gpu.resting if gpu else 0, fallback.on_host(device))
+    in_use = (besides or 0) if gpu is None else gpu.resting if besides is None else gpu.outcome.bytes_of() + besides
+    return usage.limit - usage.allocated + min(in_use, fallback.on_host(device))
 
 
 def may_hold_operands() -> bool:
     """Whether a product or a convolution may find one of its own in host memory."""
     weights = (Use.IDLE, Use.FROZEN, Use.TRAINED)
-    found = list(gpus.values())
-    return fallback.on_host() > 0 and (not found or any(_has_strays(g) or g.outcome.bytes_of(*weights) for g in found))
+    return has_strays() or (
+        fallback.on_host() > 0 and any(each.outcome.bytes_of(*weights) for each in list(gpus.values()))
+    )
+
+
+def has_strays() -> bool:
+    """Whether host memory holds more than was put there on purpose."""
+    return fallback.on_host() > 0 and (not gpus or any(map(_has_strays, list(gpus.values()))))
 
 
 def has_overflowed_lately() -> bool:
@@ -121,15 +137,16 @@ def has_overflowed_lately() -> bool:
 
 def held_on(device: torch.device) -> float:
     """The bytes of the tensors on a GPU itself."""
-    return _usage(device).limit - (room_on(device) or 0)
+    return limit_of(device) - (room_on(device) or 0)
 
 
-def note_use() -> None:
+def note_use(has_overflowed: bool = True) -> None:
+    """Of host memory. What has gone there on purpose is in no cache from which a busy tensor could get it."""
     _state.calm_looks, _state.used_at = 0, time.monotonic()
     optimizer_step.chunking.begin()
     for device in fallback.overflowed_devices():
         gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device))
-        gpu.is_dirty = gpu.is_unarranged = True
+        gpu.is_dirty, gpu.is_unarranged = gpu.is_dirty or has_overflowed, gpu.is_unarranged or has_overflowed
 
 
 def note_remedy(needs_less: bool) -> None:
@@ -141,13 +158,19 @@ def note_remedy(needs_less: bool) -> None:
 
 def want_room(device: torch.device, work: float, for_collected: float) -> None:
     """The optimizer's state and collected outputs are cheaper to give up than saved tensors, for so much work."""
-    gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device, is_dirty=False, is_unarranged=False))
+    gpu = gpus.get(device) or gpus.setdefault(device, _Gpu(device))
     gpu.work, gpu.collected = max(gpu.work, work), for_collected
     optimizer_step.chunking.begin()
 
 
-def note_call(model: Module) -> None:
-    """A model that seemed idle when tensors were last placed may turn out to be the busiest."""
+def note_call(model: Module, has_shrunk: bool) -> None:
+    """A model that seemed idle when tensors were last placed may turn out to be the busiest.
+
+    Where its input has shrunk to a fraction, the first overflow may be the only one. Moving would slow all later steps.
+    """
+    for gpu in list(gpus.values()) if has_shrunk else ():
+        if gpu.is_unarranged and not gpu.has_let_one_pass:
+            gpu.is_unarranged, gpu.has_let_one_pass = False, True
     if movable.note_call(model) == _BUSY_CALLS and len(movable.calls.entries) > 1:
         for gpu in list(gpus.values()):
             gpu.is_outdated |= gpu.outcome.bytes_of(Use.IDLE, Use.FROZEN) > 0
@@ -187,7 +210,7 @@ def after_ended_plans() -> None:
 def flush() -> None:
     """At once, for a pass that is to learn what fits."""
     with _lock:
-        if any(_has_strays(gpu) for gpu in list(gpus.values())):
+        if has_strays():
             _flush()
 
 
@@ -208,7 +231,7 @@ def after_the_last_guard() -> None:
 
 
 def _has_strays(gpu: _Gpu) -> bool:
-    """Whether host memory holds more than was put there on purpose. It may be free in torch's cache by now."""
+    """It may be free in torch's cache by now."""
     return fallback.on_host(gpu.device) > gpu.segments or gpu.resting > (1 + _MARGIN) * gpu.outcome.bytes_of() + _SMALL
 
 
@@ -323,6 +346,8 @@ def _let_go_later() -> None:
 
 
 def _let_go() -> None:
+    if has_strays() and not health.is_capturing():
+        torch.cuda.empty_cache()
     _drop_spare()
     fragmentation.allow()
     fallback.end_the_reserve()

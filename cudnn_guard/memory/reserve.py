@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -90,6 +91,7 @@ def of(device: torch.device) -> Reserve:
 
 def look() -> None:
     """Between two passes, when there is room. A reserve that is in use is filled, and another is given up."""
+    _limit_on.cache_clear()
     for device in [device for device, (size, _) in list(_refusals.items()) if not _is_large(size, device)]:
         _refusals.pop(device, None)
     for device, each in list(_reserves.items()):
@@ -110,11 +112,22 @@ def _is_large(size: float, device: torch.device) -> bool:
 
 def release() -> None:
     _reserves.clear()
+    _limit_on.cache_clear()
 
 
 def chunk_bytes(device: torch.device) -> int:
-    limit = device_memory.limit_on(device) if device.type == "cuda" else 0
-    return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * limit)))
+    return max(device_memory.MIB, min(_MOST_FOR_A_CHUNK, int(_SHARE_FOR_A_CHUNK * _limit_on(device))))
+
+
+def has_room(size: int, device: torch.device, on_host: int) -> bool:
+    """By torch's figures, of which so many bytes are in host memory. It asks the allocator for nothing."""
+    return device_memory.stats_of(device).allocated - on_host + size + chunk_bytes(device) < _limit_on(device)
+
+
+@cache
+def _limit_on(device: torch.device) -> int:
+    """As of this pass. The driver may take milliseconds to answer."""
+    return device_memory.limit_on(device) if device.type == "cuda" else 0
 
 
 def is_on_host(tensor: Tensor) -> bool:

@@ -23,12 +23,10 @@ from cudnn_guard.engine.target import Target
 from cudnn_guard.environment import health
 from cudnn_guard.levels import warmup
 from cudnn_guard.levels.module import ModelTarget
-from cudnn_guard.memory import forward_pass, placement, reserve, workspace
+from cudnn_guard.memory import forward_pass, placement, reclaim, reserve, undo, workspace
 from cudnn_guard.memory.budget import Budget
 from cudnn_guard.state import device_memory, tensors, trees
-from cudnn_guard.state.flat_copy import FlatCopy, flat_copies
-from cudnn_guard.state.rng import RandomState
-from cudnn_guard.torch_private import AtenOp, patches
+from cudnn_guard.torch_private import AtenOp, interception, patches
 
 Kernel = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
@@ -61,10 +59,30 @@ def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
     def choosing(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_short = fallback.library is not None and fallback.pinned() and args[0].is_cuda and fallback.on_host()
         if is_short and not (is_active() or torch_private.is_tracing() or health.is_capturing()):
-            function = watched
+            function = watched if _needs_a_watch(op, args) else function
         return kernel(function, args, kwargs)
 
     return choosing
+
+
+def _needs_a_watch(op: AtenOp, args: tuple[Any, ...]) -> bool:
+    """Not if it has room to spare, and kernels.py copies what it needs; nor if its pass has planned for it."""
+    if (convolution := workspace.Convolution.of(op, args)) is None:
+        return True
+    is_served = not torch.is_grad_enabled() and interception.indices_are_intercepted()
+    if not is_served and workspace.read_many_times(op, args):
+        return True
+    return not ((forward_pass.passes and not reclaim.has_strays()) or _has_room(convolution, workspaces=2))
+
+
+def _has_room(convolution: workspace.Convolution, workspaces: int) -> bool:
+    """For its result and a chunk too, where no cached host memory could be handed out."""
+    need, device = convolution.result + workspaces * convolution.workspace, convolution.device
+    return not reclaim.has_strays() and reserve.has_room(need, device, fallback.on_host(device))
+
+
+def _is_overflowing() -> bool:
+    return fallback.library is not None and fallback.on_host() > 0
 
 
 def is_chunked(op: AtenOp, args: tuple[Any, ...]) -> bool:
@@ -95,6 +113,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
             self._thread = next((each.thread for each in scope.backward_scopes[-1:]), self._thread)
         self._sees_all = budget.needs_mode  # otherwise it is there for a few operations
         self._zeros: int | None = None  # the storage that the latest operation has made, if it holds only zeros
+        self._harmless = 0 if reclaim.may_hold_operands() else fallback.on_host()  # bytes there, which no pass uses
+        self._has_run_dry = False  # whether saved tensors have once had no more to give
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -111,35 +131,48 @@ class MemoryPressureMode(torch_private.DispatchMode):
         zeros, self._zeros = self._zeros, None
         if zeros and args and type(args[0]) is Tensor and zeros in tensors.storages([args[0]]):
             op = torch_private.in_place_without_a_mode(op) or op
-        if getattr(op, "is_view", False) or (undo := _undo(op, args, kwargs)) is None:
+        if (take_back := undo.prepare(op, args, kwargs)) is None:
             return op(*args, **kwargs)
-        if op in workspace.COMPOSITES and args[0].is_cuda:
-            with self.pushed():
-                if (result := torch_private.decompose(op, args, kwargs)) is not NotImplemented:
-                    return result
-        is_overflowing = fallback.library is not None and fallback.on_host() > 0
-        args = self._with_copies(op, args) if is_overflowing else args
         run: Callable[[], Any] = partial(op, *args, **kwargs)
-        room, convolution = None, workspace.Convolution.of(op, args)
-        if convolution and self._needs_chunks(convolution):
-            is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
-            room = self._reserve(convolution.device) if is_overflowing and not is_managed else None
-            if is_managed and self._budget.watched:
-                self._find_room(convolution, reserve.chunk_bytes(convolution.device), offloading=True)
-            run = partial(convolution.in_chunks, room.run if room else None)
-        elif is_overflowing and self._may_chunk and (place := workspace.factor_to_cut(op, args)) is not None:
-            room = self._reserve(args[0].device)
-            run = partial(workspace.product_in_chunks, op, args, kwargs, place, room.run)
-        result, start = self._persist(run, undo, convolution is not None)
+        room = convolution = None
+        if id(op) in _HELPED:
+            if op in workspace.COMPOSITES and args[0].is_cuda:
+                with self.pushed():
+                    if (result := torch_private.decompose(op, args, kwargs)) is not NotImplemented:
+                        return result
+            args = self._with_copies(op, args) if _is_overflowing() else args
+            convolution = workspace.Convolution.of(op, args)
+            run, room = self._arrange(op, args, kwargs, convolution)
+        result, start = self._persist(run, take_back, convolution is not None)
         if op is _NEW_ZEROS and tensors.is_plain(result):
             self._zeros = torch_private.storage_id(result)
         if room is not None:
             room.take()
-        if self._sees_all and fallback.on_host() and any(map(_slows_down, trees.tensors((args, kwargs, result)))):
+        if self._sees_all and fallback.on_host() > self._harmless:
+            self._note_use_of_the_host(op, (args, kwargs), result, start)
+        return result
+
+    def _arrange(
+        self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], convolution: workspace.Convolution | None
+    ) -> tuple[Callable[[], Any], reserve.Reserve | None]:
+        """How a convolution, a product or attention is to run, and the reserve if it needs that."""
+        if convolution and self._needs_chunks(convolution):
+            is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
+            if is_managed and self._budget.watched:
+                self._find_room(convolution, reserve.chunk_bytes(convolution.device), offloading=True)
+            is_cramped = convolution.reads_host_memory() or not (is_managed or _has_room(convolution, workspaces=0))
+            room = self._reserve(convolution.device) if is_cramped and fallback.library is not None else None
+            return partial(convolution.in_chunks, room.run if room else None), room
+        if self._may_chunk and _is_overflowing() and (place := workspace.factor_to_cut(op, args)) is not None:
+            room = self._reserve(args[0].device)
+            return partial(workspace.product_in_chunks, op, args, kwargs, place, room.run), room
+        return partial(op, *args, **kwargs), None
+
+    def _note_use_of_the_host(self, op: AtenOp, given: Any, result: Any, start: Any) -> None:
+        if any(map(_slows_down, trees.tensors((given, result)))):
             self._budget.is_slowed = True
             self._budget.overflows |= any(map(_slows_down, _made(op, result)))
             self._budget.meter.add_host_time(start)
-        return result
 
     def _with_copies(self, op: AtenOp, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """On the GPU, of what the operation would read many times in host memory, as far as there is room."""
@@ -159,13 +192,13 @@ class MemoryPressureMode(torch_private.DispatchMode):
         reserve.of(device).begin(make_room)
         return reserve.of(device)
 
-    def _persist(self, run: Callable[[], Any], undo: Callable[[], object], is_convolution: bool) -> tuple[Any, Any]:
+    def _persist(self, run: Callable[[], Any], take_back: undo.Undo, is_convolution: bool) -> tuple[Any, Any]:
         """The result, and the meter's mark from just before the attempt that gave it."""
-        mode = Mode.GPU_ONLY if self._can_relieve() else Mode.USUAL
+        mode = Mode.GPU_ONLY if self._may_relieve() else Mode.USUAL
         for_libraries = [_flush, _make_room]  # which allocate by themselves
         while True:
             try:
-                start = self._budget.meter.mark() if fallback.on_host() else None
+                start = self._budget.meter.mark() if fallback.on_host() > self._harmless else None
                 with fallback.using(mode):
                     return run(), start
             except RuntimeError as error:
@@ -180,14 +213,17 @@ class MemoryPressureMode(torch_private.DispatchMode):
                     if not size:
                         _flush()
                 elif mode is Mode.GPU_ONLY:
-                    mode = Mode.USUAL
+                    mode, self._has_run_dry = Mode.USUAL, True
                 elif is_convolution and mode is Mode.USUAL:
                     mode = Mode.WORKSPACES_TOO
                 elif size or not (for_libraries and for_libraries.pop()()):
                     raise
-            undo()
+            take_back()
 
-    def _can_relieve(self) -> bool:
+    def _may_relieve(self) -> bool:
+        """Looking takes longer than most operations do, and an attempt in vain much longer still."""
+        if not (self._has_run_dry or self._harmless < fallback.on_host()):
+            return bool(forward_pass.passes)
         return any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
 
     def _needs_chunks(self, convolution: workspace.Convolution) -> bool:
@@ -231,19 +267,3 @@ def _flush() -> bool:
 def _make_room() -> bool:
     device = device_memory.gpu_for(())
     return device is not None and fallback.library is not None and placement.make_room_for_kernels(device)
-
-
-def _undo(op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[], object] | None:
-    """What takes back a failed operation; None if nothing can. One that writes to a single tensor allocates first."""
-    if not hasattr(op, "tags") or len(torch_private.written_tensors(op, args, kwargs)) > 1:
-        return None
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        generator = kwargs.get("generator")
-        state = generator and generator.get_state()
-        return (lambda: generator.set_state(state)) if generator else RandomState.capture(python=False).restore
-    name = torch_private.op_name(op)
-    if "batch_norm" in name and "backward" not in name:  # its schema hides that it writes
-        named = torch_private.by_name(op, args, kwargs)
-        copies = flat_copies(each for key in ("running_mean", "running_var") if (each := named.get(key)) is not None)
-        return lambda: list(map(FlatCopy.restore, copies))
-    return tuple

@@ -43,7 +43,8 @@ _WHOLE = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.in
 COMPOSITES = frozenset(map(torch_private.aten, (*_WHOLE, "linear", "matmul")))  # as inference mode hands them over
 _LEAST_FOR_CHUNKS = 4 * device_memory.MIB
 _ALIGNED = 64  # elements; the fast kernels need rows that are
-_TILE = 256  # rows or columns; up to so many, a product reads its other factor once
+_TILE = 16  # rows or columns; up to so many, a product reads its other factor once
+_QUERIES = 64  # and attention its keys
 _SMALLER, _MOST_REFUSALS = 1.25, 3
 
 _refused: dict[object, int] = {}  # how often the chunks of a convolution have met a refusal
@@ -63,8 +64,8 @@ class Convolution:
             self.result, other = int(given.nbytes * steps * channels / max(given.shape[1], 1)), given.nbytes
         else:
             self.result, other = given.nbytes, call["grad_output"].nbytes
-        self._both: int = self.result + other
-        self.workspace = self._both if given.is_contiguous() else 0  # both tensors with their channels last
+        self._both, self._weight = self.result + other, weight.nbytes
+        self.workspace: int = self._both + self._weight if given.is_contiguous() else 0  # all with their channels last
 
     @classmethod
     def of(cls, op: AtenOp, args: tuple[Any, ...]) -> Convolution | None:
@@ -72,7 +73,7 @@ class Convolution:
         return cls(op, args) if uses_cudnn else None
 
     def is_large(self) -> bool:
-        return self._both > reserve.chunk_bytes(self.device)
+        return bool(self._both > reserve.chunk_bytes(self.device))
 
     def reads_host_memory(self) -> bool:
         return any(map(reserve.is_large_on_host, self._call.tensors()))
@@ -84,7 +85,8 @@ class Convolution:
         """
         refused, before = _refused.get(self.key, 0), device_memory.stats_of(self.device).refusals
         need = 2.5 * _SMALLER**refused * self._both  # copies, a workspace, and slack
-        count = max(math.ceil(need / reserve.chunk_bytes(self.device)), 2 if self._both > _LEAST_FOR_CHUNKS else 1)
+        least = 2 if self._both + self._weight > _LEAST_FOR_CHUNKS else 1
+        count = max(math.ceil(need / reserve.chunk_bytes(self.device)), least)
         call = self._call if run is None else Call(partial(run, self._op), self._call.args, {}, self._call.names)
         result = self._kind.in_chunks(call, count) if count > 1 else call()
         if refused < _MOST_REFUSALS and device_memory.stats_of(self.device).refusals != before:
@@ -98,7 +100,7 @@ def read_many_times(op: AtenOp, args: tuple[Any, ...]) -> list[int]:
         places = [0, 1, 2] if _CONVOLUTIONS[op] == "convolution_backward" else [0, 1]
     elif (left := _PRODUCTS.get(op)) is not None:
         places = [left] * (args[left + 1].shape[-1] > _TILE) + [left + 1] * (args[left].shape[-2] > _TILE)
-    elif (query := _ATTENTIONS.get(op)) is not None and args[query].shape[-2] > _TILE // 2:
+    elif (query := _ATTENTIONS.get(op)) is not None and args[query].shape[-2] > _QUERIES:
         # cuDNN's backward is wrong if a shape comes again in another layout.
         places = [place for place in range(4) if _is_dense(args[place])] if query else [1, 2]
     else:

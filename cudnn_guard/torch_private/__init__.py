@@ -328,6 +328,16 @@ def tensors_on(storage: UntypedStorage) -> int:
 owners: Callable[[Tensor], int] = find("Tensor._use_count", "moving weights", lambda _: sys.maxsize)  # Python is one
 
 
+_fix_weakref = find("Tensor._fix_weakref", None, nothing)
+
+
+def revive(ref: Callable[[], Tensor | None]) -> Tensor | None:
+    """From a weak reference. If only C++ has held it, Python becomes one of its `owners` again."""
+    if (tensor := ref()) is not None:
+        _fix_weakref(tensor)
+    return tensor
+
+
 def shared_storages() -> set[int]:
     """The `storage_address` of each that was sent to another process."""
     cache = getattr(sys.modules.get("torch.multiprocessing.reductions"), "shared_cache", {})

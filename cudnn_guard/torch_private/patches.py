@@ -9,6 +9,8 @@ import threading
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -71,6 +73,41 @@ def around_extern_kernels(context: Callable[[], contextlib.AbstractContextManage
         yield
     finally:
         table.update(originals)
+
+
+@contextlib.contextmanager
+def around_generated_allocations(device_type: str, wrapper: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """Inductor's code calls `wrapper(allocate, shape, strides, dtype)` for each of its buffers."""
+    is_expected = "torch._inductor.codecache" in sys.modules and torch.__version__ >= "2.6"
+    modules = find("_inductor.codecache.PyCodeCache.modules", "making room in compiled code", ()) if is_expected else ()
+    tables: list[Any] = list(map(vars, modules))
+    name = f"empty_strided_{device_type}"
+    originals = [(table, table[name]) for table in tables if name in table and not isinstance(table[name], partial)]
+    try:
+        for table, allocate in originals:
+            table[name] = partial(wrapper, allocate)
+        yield
+    finally:
+        for table, allocate in originals:
+            table[name] = allocate
+
+
+@contextlib.contextmanager
+def before_addresses_are_taken(callback: Callable[[Any, FrameType], None]) -> Iterator[None]:
+    """It gets the tensor or the storage, and the frame that asks."""
+
+    def announced(original: Callable[[Any], int]) -> Callable[[Any], int]:
+        def address(self: Any) -> int:
+            callback(self, sys._getframe(1))
+            return original(self)
+
+        return address
+
+    with contextlib.ExitStack() as stack:
+        for owner, name in product((torch.Tensor, torch.UntypedStorage), ("data_ptr", "const_data_ptr")):
+            if hasattr(owner, name):
+                stack.enter_context(mock.patch.object(owner, name, announced(getattr(owner, name))))
+        yield
 
 
 def intercept_memory_fraction(
