@@ -78,8 +78,10 @@ def in_force(target: Target) -> list[Plan[Any]]:
     return stacked(remembered, (plan for plan in target.scope.imposed if plan.suits(target)))
 
 
-def all_plans() -> list[Plan[Any]]:
-    return [entry.plan for _, table in list(owners.values()) for entries in list(table.values()) for entry in entries]
+def all_plans(owner: object = None) -> list[Plan[Any]]:
+    """Of one owner, or of all."""
+    tables = [table for _, table in list(owners.values())] if owner is None else [_cache.get(owner) or {}]
+    return [entry.plan for table in tables for entries in list(table.values()) for entry in entries]
 
 
 def has_plans_of(owner: object, kind: str) -> bool:

@@ -36,6 +36,7 @@ from cudnn_guard.memory import (
     overflow,
     plan,
     reclaim,
+    turns,
     watch,
 )
 from cudnn_guard.memory.plan import LaterCalls, MemoryPlan
@@ -100,7 +101,12 @@ def run_model(target: ModelTarget) -> Any:
         may_overflow = is_short and not call.records_graph and reclaim.has_overflowed_lately()
         if may_overflow or ((is_short or fragmentation.holders) and _needs_kernels()):
             around = kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code()
-        with around, plan.evicting(target) if is_short and call.index.compiled else _NOTHING:
+        is_shared = call.index.history.is_shared and not call.records_graph
+        with (
+            turns.taking_one(call) if is_shared and (is_short or _saves_memory(call.module)) else _NOTHING,
+            around,
+            plan.evicting(target) if is_short and call.index.compiled else _NOTHING,
+        ):
             output = target.run()
     except Exception as error:
         _forget_if_in_vain(error)
@@ -166,6 +172,10 @@ def after_update(scope: Scope) -> None:
 
 def _is_short() -> bool:
     return bool(fallback.pinned() or overflow.pending)
+
+
+def _saves_memory(model: Module) -> bool:
+    return any(each.saves_memory for each in cache.all_plans(model))
 
 
 def _is_in_a_step(scope: Scope) -> bool:

@@ -43,7 +43,7 @@ _WHOLE = ("conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.in
 COMPOSITES = frozenset(map(torch_private.aten, (*_WHOLE, "linear", "matmul")))  # as inference mode hands them over
 _LEAST_FOR_CHUNKS = 4 * device_memory.MIB
 _ALIGNED = 64  # elements; the fast kernels need rows that are
-_TILE = 16  # rows or columns; up to so many, a product reads its other factor once
+_LEAST_TILE, _LARGEST_TILE = 16, 256  # rows or columns, for each of which a product reads its other factor once
 _QUERIES = 64  # and attention its keys
 _SMALLER, _MOST_REFUSALS = 1.25, 3
 
@@ -94,12 +94,12 @@ class Convolution:
         return result
 
 
-def read_many_times(op: AtenOp, args: tuple[Any, ...]) -> list[int]:
+def read_many_times(op: AtenOp, args: tuple[Any, ...], tile: int = _LEAST_TILE) -> list[int]:
     """The places of the arguments that are in host memory, and should not be read there."""
     if op in _CONVOLUTIONS:
         places = [0, 1, 2] if _CONVOLUTIONS[op] == "convolution_backward" else [0, 1]
     elif (left := _PRODUCTS.get(op)) is not None:
-        places = [left] * (args[left + 1].shape[-1] > _TILE) + [left + 1] * (args[left].shape[-2] > _TILE)
+        places = [left] * (args[left + 1].shape[-1] > tile) + [left + 1] * (args[left].shape[-2] > tile)
     elif (query := _ATTENTIONS.get(op)) is not None and args[query].shape[-2] > _QUERIES:
         # cuDNN's backward is wrong if a shape comes again in another layout.
         places = [place for place in range(4) if _is_dense(args[place])] if query else [1, 2]
@@ -112,7 +112,7 @@ def factor_to_cut(op: AtenOp, args: tuple[Any, ...]) -> int | None:
     """The place of the larger of a product's factors that are in host memory, if it can be read in parts."""
     if (left := _PRODUCTS.get(op)) is None or args[left].dim() != 2 or (left and args[0].dim() > 1):
         return None
-    place = max(read_many_times(op, args), key=lambda place: args[place].nbytes, default=None)
+    place = max(read_many_times(op, args, _LARGEST_TILE), key=lambda place: args[place].nbytes, default=None)
     can_cut = place is not None and args[place].shape[place - left] > 1 and reserve.is_large_on_host(args[place])
     return place if can_cut else None
 

@@ -171,3 +171,16 @@ def test_a_rescue_keeps_nothing_in_place_and_saves_what_has_moved(tmp_path):
     torch.testing.assert_close(optimizer.state_dict()["state"], clean, rtol=0, atol=0)
     del rescue
     gc.collect()  # or it would write at exit
+
+
+@pytest.mark.parametrize("long_steps", [[2], [2, 4]])
+def test_one_long_batch_moves_no_state_but_a_second_overflow_does(long_steps):
+    with inject("out_of_memory", max_bytes=20 * MIB) as fault, safe_cudnn(remedies=["host_memory"]):
+        model = mlp(4)
+        optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+        for step in range(7):
+            model(torch.ones(1, 2048 * (1 + step // 4) if step in long_steps else 8, 512)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        moved = any(on_host(each["exp_avg"] for each in optimizer.state.values()))
+    assert fault.fired and moved == (len(long_steps) > 1)
