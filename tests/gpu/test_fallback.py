@@ -15,6 +15,7 @@ from torch import nn
 
 from cudnn_guard import cudnn_guard, install, safe_cudnn, torch_private
 from cudnn_guard.allocator import fallback, trial
+from cudnn_guard.memory import placement
 from tests.benchmark.memory import capped
 from tests.gpu.faults import occupy
 
@@ -213,6 +214,50 @@ def weights_make_way_for_the_work():
     assert not landed[-1] and any(weights) and not all(weights), (landed, weights)
 
 
+def idle_tensors_make_way_but_for_one_whose_address_is_known():
+    class Skips(nn.Linear):
+        def forward(self, x):
+            skips = [x := x.sin()]
+            address = x.data_ptr()
+            skips += [x := nn.Linear.forward(self, x).sin() for _ in range(12)]
+            assert skips[0].data_ptr() == address
+            places = list(map(is_on_host, skips))
+            return sum(each.sum(2) for each in skips), places
+
+    model, x = Skips(512, 512).cuda(), torch.randn(1, 2**15, 512, device="cuda")
+    with torch.no_grad():
+        clean, _ = model(x)
+        with capped(700 * MIB), safe_cudnn():
+            for _ in range(5):
+                found, places = model(x)
+                torch.testing.assert_close(found, clean, rtol=1e-3, atol=1e-3)
+    assert torch.equal(found, clean) and places[:3] == [False, True, True] and not any(places[-3:]), places
+
+
+def compiled_code_makes_room_for_its_largest_buffer():
+    def step():
+        model.zero_grad()
+        compiled(x).backward()
+        return torch.cat([weight.grad.flatten() for weight in model.parameters()]).cpu()
+
+    class Wide(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).square().mean()
+
+    layers = (layer for _ in range(8) for layer in (nn.Linear(512, 512, bias=False), nn.ReLU()))
+    model, x = Wide(*layers, nn.Linear(512, 4096, bias=False)).cuda(), torch.randn(2**15, 512, device="cuda")
+    compiled = torch.compile(model)
+    clean, frames = step(), torch_private.compiled_frames()
+    with (
+        capped(1000 * MIB),
+        safe_cudnn(),
+        mock.patch.object(placement, "move_out_now", wraps=placement.move_out_now) as move,
+    ):
+        for _ in range(5):
+            torch.testing.assert_close(step(), clean, rtol=0, atol=1e-3 * float(clean.abs().max()))
+    assert move.called and torch_private.compiled_frames() == frames
+
+
 def a_refusal_does_not_unmap_what_is_being_moved():
     with capped(100 * MIB), safe_cudnn():
         full, tensors = block(90), [block(60).mul_(number) for number in range(3)]
@@ -245,6 +290,8 @@ CASES = [
     host_memory_goes_back,
     a_lasting_tensor_does_not_lead_others_to_the_host,
     weights_make_way_for_the_work,
+    idle_tensors_make_way_but_for_one_whose_address_is_known,
+    compiled_code_makes_room_for_its_largest_buffer,
     a_refusal_does_not_unmap_what_is_being_moved,
     doctors_trial,
 ]

@@ -45,7 +45,7 @@ def test_large_calls_do_not_overlap():
 
 
 @pytest.mark.parametrize("options", [{"rows": [64, 64], "is_short": False}, {"rows": [64, 2]}])
-def test_a_call_with_room_or_a_small_one_does_not_wait(options, monkeypatch):
+def test_a_call_with_room_or_a_small_one_does_not_wait(options, monkeypatch, nothing_pinned):
     monkeypatch.setattr(turns, "_PATIENCE", 60)
     assert meet(**options)
 
