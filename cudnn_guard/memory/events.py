@@ -208,9 +208,11 @@ def _is_full(target: Target) -> bool:
 def _after_model(target: ModelTarget, was_full: bool) -> None:
     call, scope = target.call, target.scope
     _latest_sizes.put(call.module, call.size)
+    overflow.tell(scope, call.module, call.records_graph)
+    if call.index.history.is_outsized(call):  # other threads' calls have filled the GPU
+        overflow.forget()
     if overflow.pending_bytes() and (call.index.compiled or not call.records_graph):
         eviction.note_overflow(call.module, call.size)
-    overflow.tell(scope, call.module, call.records_graph)
     own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
     _answer(scope, [own], call.records_graph)
     _report_first_use(scope, [call.module])
@@ -228,13 +230,13 @@ def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) ->
     device = next((root.device for root in roots if isinstance(root, torch.Tensor)), torch.device("cpu"))
     has_overflowed = overflow.pending_bytes() > 0
     for model in models if has_overflowed else ():
-        eviction.note_overflow(model, None)
+        eviction.note_later_overflow(model)
     overflow.tell(scope, models[-1] if models else None, True)
     _answer(scope, [LaterCalls(scope, model, device) for model in models] or [LaterCalls(scope, None, device)], True)
     _report_first_use(scope, [*models, scope.site])
     if has_overflowed and not models:
         _without_a_model.put(scope.site, device)
-    if has_overflowed:  # before the optimizer takes its state
+    if has_overflowed or reclaim.is_dirty():  # before the optimizer takes its state
         reclaim.look()
     _begin_without_a_model(scope)
     forward_pass.forget_ended()

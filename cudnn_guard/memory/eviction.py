@@ -15,26 +15,35 @@ from torch.nn import Module
 
 from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
-from cudnn_guard.memory import placement, reclaim, replay
+from cudnn_guard.memory import placement, rates, reclaim, replay
 from cudnn_guard.state.weak import WeakIdDict
 
 _MARGIN, _MORE_MARGIN, _MOST_MARGIN = 0.05, 0.03, 0.2  # shares of the GPU, for gaps and for what is not foreseen
 _IDLE_CALLS = 3
-_AS_LARGE = 0.5
+_WATCHED_OP = 4  # Python's work for each operation, in calls of a tiny one
 
 
 @dataclass
 class Need:
-    """What is known of a model whose calls have overflowed."""
+    """What is known of a model's calls with inputs of about one size."""
 
-    size: int  # of the smallest input that has
     margin: float = _MARGIN
     idle_calls: int = 0  # in a row, which have evicted nothing
-    has_evicted: bool = False  # in the latest call
+    calls_in_vain: int = 0  # in a row, which have lost more time to Python than the bus would have taken
     results: dict[object, int] = field(default_factory=dict)  # their bytes, by operation and rough size of its inputs
+    latest: Tally | None = None
 
 
-_needs: WeakIdDict[Need] = WeakIdDict()
+@dataclass
+class Tally:
+    """What one call has done."""
+
+    ops: int = 0
+    spared: int | None = None  # the bytes that it has allocated since its first eviction
+    was_too_little: bool = False
+
+
+_needs: WeakIdDict[dict[int, Need]] = WeakIdDict()  # by the model, and then by the bit length of its input's size
 _on_host: WeakIdDict[tuple[torch.device, int]] = WeakIdDict()  # by storage; torch counts their bytes as allocated
 
 
@@ -43,9 +52,9 @@ class Eviction:
 
     def __init__(self, need: Need, device: torch.device) -> None:
         self.need, self.device, self.smallest = need, device, 4 * replay.SMALLEST[device.type]
+        self.tally = need.latest = Tally()
         self._stream = torch_private.raw_stream(device.index) if device.type == "cuda" else None
-        self._margin, self._room = need.margin * reclaim.limit_of(device), 0.0  # which is at least so much
-        need.idle_calls += 1
+        self._limit, self._room = reclaim.limit_of(device), 0  # which is at least so much
 
     def is_on_own_stream(self) -> bool:
         """A CUDA graph is warmed up and captured on another."""
@@ -62,42 +71,63 @@ class Eviction:
 
     def make_room(self, size: int, idle: Callable[[], Iterable[UntypedStorage]]) -> None:
         """For so many bytes, at the cost of the first of these. None goes if all of them would be too little."""
-        if self._room < size + self._margin:
-            self._room = _room_on(self.device)
-        if (missing := size + self._margin - self._room) > 0:
-            shared, leaving = torch_private.shared_storages(), list[UntypedStorage]()
-            for storage in idle():
-                is_here = _on_host.get(storage) is None and storage.resizable()
-                if is_here and torch_private.storage_address(storage) not in shared:
-                    leaving.append(storage)
-                    if (missing := missing - storage.nbytes()) <= 0:
-                        break
-            if leaving and missing <= self._margin and placement.move_out_now(leaving):
-                self.need.idle_calls, self.need.has_evicted = 0, True
+        margin, tally = self.need.margin * self._limit, self.tally
+        if self._room < size + margin:
+            evicted = sum(nbytes for _, (where, nbytes) in list(_on_host.entries.values()) if where == self.device)
+            self._room = self._limit - reclaim.held_in_a_call(self.device, evicted)
+        if (missing := size + margin - self._room) > 0:
+            leaving = _first(idle(), missing)
+            if sum(map(UntypedStorage.nbytes, leaving)) < missing - margin:
+                tally.was_too_little = True
+            elif leaving and placement.move_out_now(leaving):
                 reclaim.note_use(has_overflowed=False)
                 self._room += sum(each.nbytes() for each in leaving if not self.note(each))
+                tally.spared = tally.spared or 0
         self._room -= size
+        tally.spared = None if tally.spared is None else tally.spared + size
 
 
-def note_overflow(model: Module, size: int | None) -> None:
-    """In a call with an input of that size, or with None, in the backward pass after one."""
-    if (need := _needs.get(model)) is not None and need.has_evicted:
-        need.margin, need.has_evicted = min(_MOST_MARGIN, need.margin + _MORE_MARGIN), False
-    if size is not None:
-        need = need or _needs.put(model, Need(size))
-        need.size, need.idle_calls = min(need.size, size), min(need.idle_calls, 1)
+def note_overflow(model: Module, size: int) -> None:
+    """In a call with an input of that size."""
+    need = _needs.setdefault(model, dict).setdefault(size.bit_length(), Need())
+    _widen_margin(need)
+    need.idle_calls = 0
 
 
-def for_call(model: Module, size: int, device: torch.device) -> Eviction | None:
-    """None if such calls have never overflowed, or have had room lately."""
-    if (need := _needs.get(model)) is None:
+def note_later_overflow(model: Module) -> None:
+    """In the backward pass after a call."""
+    for need in list((_needs.get(model) or {}).values()):
+        _widen_margin(need)
+
+
+def for_call(model: Module, size: int, device: torch.device, limit: fallback.Limit) -> Eviction | None:
+    """None if no such call has overflowed, nor a smaller one; or if the latest have had room, or gained nothing."""
+    needs = _needs.get(model)
+    if not needs or size.bit_length() + 1 < min(needs) or not (device.type == "cuda" or fallback.simulated):
         return None
-    need.has_evicted = False
-    if size < _AS_LARGE * need.size or need.idle_calls > _IDLE_CALLS:
-        return None
-    return Eviction(need, device) if device.type == "cuda" or fallback.simulated else None
+    need = needs.get(size.bit_length()) or needs.setdefault(size.bit_length(), Need())
+    if (tally := need.latest) is not None:
+        need.latest, need.idle_calls = None, need.idle_calls + 1 if tally.spared is None else 0
+        if tally.spared is not None:
+            speeds = rates.of(device, limit)
+            is_in_vain = tally.spared / speeds.bus < _WATCHED_OP * tally.ops / speeds.calls
+            need.calls_in_vain = need.calls_in_vain + 1 if is_in_vain else 0
+    return Eviction(need, device) if max(need.idle_calls, need.calls_in_vain) < _IDLE_CALLS else None
 
 
-def _room_on(device: torch.device) -> float:
-    evicted = sum(size for _, (where, size) in list(_on_host.entries.values()) if where == device)
-    return reclaim.room_on(device, besides=evicted) or 0.0
+def _widen_margin(need: Need) -> None:
+    """If the latest call has found all the room that it looked for."""
+    if (tally := need.latest) is not None and tally.spared is not None and not tally.was_too_little:
+        need.margin, tally.was_too_little = min(_MOST_MARGIN, need.margin + _MORE_MARGIN), True
+
+
+def _first(idle: Iterable[UntypedStorage], size: float) -> list[UntypedStorage]:
+    """Those that can move, until they have so many bytes."""
+    shared, found = torch_private.shared_storages(), []
+    for storage in idle:
+        is_here = _on_host.get(storage) is None
+        if is_here and storage.resizable() and torch_private.storage_address(storage) not in shared:
+            found.append(storage)
+            if (size := size - storage.nbytes()) <= 0:
+                break
+    return found

@@ -53,13 +53,11 @@ class IdleTensorMode(torch_private.DispatchMode):
 
     @contextlib.contextmanager
     def evicting(self) -> Iterator[None]:
-        with patches.eager_stance(), _seeing_addresses:
+        with patches.eager_stance(), _seeing_addresses, self.inserted():
             try:
                 _modes.append(self)
-                self.insert()
                 yield
             finally:
-                self.remove()
                 _modes.remove(self)
 
     def keep(self, storage: UntypedStorage) -> None:
@@ -68,6 +66,7 @@ class IdleTensorMode(torch_private.DispatchMode):
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         eviction, given = self._eviction, _storages_among((*args, *kwargs.values()))
         is_foreign, computes = _kind_of(op)
+        eviction.tally.ops += 1
         if is_foreign or not eviction.is_on_own_stream():
             list(map(self.keep, given))
             return op(*args, **kwargs)

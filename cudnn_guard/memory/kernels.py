@@ -76,7 +76,8 @@ def _with_operands_on_the_gpu(
     for place in places:
         given[place] = reserve.copy_on_the_gpu(args[place])
     if is_chunked or any(reserve.is_large_on_host(given[place]) for place in places):
-        return watch.MemoryPressureMode(Budget(watched=False), may_chunk=True).dispatch(op, tuple(given), kwargs)
+        with watch.MemoryPressureMode(Budget(watched=False), may_chunk=True).inserted():
+            return op(*given, **kwargs)  # dispatched anew, to reach the mode
     return function(*given, **kwargs)
 
 

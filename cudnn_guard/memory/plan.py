@@ -224,8 +224,8 @@ def evicting(target: ModelTarget) -> contextlib.AbstractContextManager[None]:
     """Goes around a call that records no graph, or that is compiled."""
     call, scope = target.call, target.scope
     is_plain = scope.retrying is None and not (scope.dry_run or limits.is_searching())
-    if is_plain and scope.settings.host_limit != 0 and (call.index.compiled or watch.is_possible(target)):
-        found = eviction.for_call(call.module, call.size, target.gpu() or torch.device("cpu"))
+    if is_plain and (limit := scope.settings.host_limit) != 0 and (call.index.compiled or watch.is_possible(target)):
+        found = eviction.for_call(call.module, call.size, target.gpu() or torch.device("cpu"), limit)
         if found is not None:
             return (GeneratedCode if call.index.compiled else IdleTensorMode)(found).evicting()
     return contextlib.nullcontext()

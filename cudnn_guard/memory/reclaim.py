@@ -105,17 +105,20 @@ def limit_of(device: torch.device) -> int:
     return _usage(device).limit
 
 
-def room_on(device: torch.device, besides: int | None = None) -> float | None:
-    """The bytes that are free on a GPU, be it real or simulated.
-
-    torch does not say how much of the host memory is in use. That is what was after the last flush, or else the lasting
-    tensors that were put there, and so many bytes besides.
-    """
+def room_on(device: torch.device) -> float | None:
+    """The bytes that are free on a GPU, be it real or simulated."""
     if device.type != "cuda":
         return min((gpu.room() for gpu in fallback.simulated), default=None)
     usage, gpu = _usage(device), gpus.get(device)
-    in_use = (besides or 0) if gpu is None else gpu.resting if besides is None else gpu.outcome.bytes_of() + besides
-    return usage.limit - usage.allocated + min(in_use, fallback.on_host(device))
+    return usage.limit - usage.allocated + min(gpu.resting if gpu else 0, fallback.on_host(device))
+
+
+def held_in_a_call(device: torch.device, on_host: int) -> int:
+    """As `held_on`, but quickly, and for a call that knows how many of its own bytes are in host memory."""
+    if device.type != "cuda":
+        return int(held_on(device))
+    on_host += gpu.outcome.bytes_of() if (gpu := gpus.get(device)) else 0
+    return device_memory.stats_of(device).allocated - _plugged(device) - min(on_host, fallback.on_host(device))
 
 
 def may_hold_operands() -> bool:
@@ -129,6 +132,11 @@ def may_hold_operands() -> bool:
 def has_strays() -> bool:
     """Whether host memory holds more than was put there on purpose."""
     return fallback.on_host() > 0 and (not gpus or any(map(_has_strays, list(gpus.values()))))
+
+
+def is_dirty() -> bool:
+    """Whether torch's cache may hold host memory that it would hand out."""
+    return any(each.is_dirty for each in list(gpus.values()))
 
 
 def has_overflowed_lately() -> bool:
@@ -220,7 +228,7 @@ def after_the_last_guard() -> None:
     reserve.release()
     saved.end_abandoned_copies()
     optimizer_step.chunking.end()
-    if not health.is_capturing() and (state.plugs or any(gpu.is_dirty for gpu in list(gpus.values()))):
+    if not health.is_capturing() and (state.plugs or is_dirty()):
         with _lock:
             _flush(plugs=False)
     if now > state.left_at + _RECURRING:
@@ -391,8 +399,8 @@ def _plug_holes() -> None:
         if block["state"] == "inactive" and (block["size"] > device_memory.MIB) == (segment["segment_type"] == "large")
         if 4 * bytes_on_host(block["address"], block["size"]) > block["size"]
     ]
-    with fallback.using(fallback.Mode.GPU_ONLY), contextlib.suppress(torch.cuda.OutOfMemoryError):
-        for hole in sorted(holes):
+    for hole in sorted(holes, reverse=True):  # or a small plug that misses its hole would spoil a large one
+        with fallback.using(fallback.Mode.GPU_ONLY), contextlib.suppress(torch.cuda.OutOfMemoryError):
             for _ in range(8):  # a hole on the GPU may be of the same size
                 address = torch.cuda.caching_allocator_alloc(*hole)
                 if bytes_on_host(address, hole[0]):

@@ -159,7 +159,8 @@ def copy_on_the_gpu(tensor: Tensor) -> Tensor:
 
 def _copy(tensor: Tensor) -> Tensor:
     room = _try(lambda: [torch.empty_like(tensor)], tensor.nbytes, tensor.device)
-    return room[0].copy_(tensor) if room else tensor
+    with torch_private.unobserved():
+        return room[0].copy_(tensor) if room else tensor
 
 
 def _try(allocate: Callable[[], list[Tensor]], size: int, device: torch.device) -> list[Tensor]:

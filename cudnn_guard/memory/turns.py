@@ -13,6 +13,7 @@ from cudnn_guard.state.model_call import ModelCall
 from cudnn_guard.state.weak import WeakIdDict
 
 _PATIENCE = 5.0  # seconds
+_NEGLIGIBLE = 12  # times smaller than the largest call; it need not wait
 
 
 class _Turns:
@@ -30,7 +31,7 @@ _turns: WeakIdDict[_Turns] = WeakIdDict()
 @contextlib.contextmanager
 def taking_one(call: ModelCall) -> Iterator[None]:
     turns = _turns.setdefault(call.module, _Turns)
-    if turns.are_over or call.index.history.is_outsized(call):
+    if turns.are_over or call.index.history.is_outsized(call, _NEGLIGIBLE):
         yield
         return
     try:

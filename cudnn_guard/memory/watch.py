@@ -67,10 +67,10 @@ def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
 
 def _needs_a_watch(op: AtenOp, args: tuple[Any, ...]) -> bool:
     """Not if it has room to spare, and kernels.py copies what it needs; nor if its pass has planned for it."""
-    if (convolution := workspace.Convolution.of(op, args)) is None:
+    if (convolution := workspace.Convolution.at_most(op, args)) is None:
         return True
     is_served = not torch.is_grad_enabled() and interception.indices_are_intercepted()
-    if not is_served and workspace.read_many_times(op, args):
+    if not is_served and convolution.has_an_operand_on_the_host():
         return True
     return not ((forward_pass.passes and not reclaim.has_strays()) or _has_room(convolution, workspaces=2))
 
@@ -118,12 +118,8 @@ class MemoryPressureMode(torch_private.DispatchMode):
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with patches.eager_stance():
-            try:
-                self.insert()
-                yield
-            finally:
-                self.remove()
+        with patches.eager_stance(), self.inserted():
+            yield
 
     def dispatch(self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._sees_all and id(op) not in _HELPED:

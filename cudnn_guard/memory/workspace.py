@@ -72,6 +72,16 @@ class Convolution:
         uses_cudnn = op in _CONVOLUTIONS and args[0].is_cuda and torch.backends.cudnn.enabled
         return cls(op, args) if uses_cudnn else None
 
+    @classmethod
+    def at_most(cls, op: AtenOp, args: tuple[Any, ...]) -> Convolution | None:
+        """One that needs no less than a call of `conv2d` or the like, which the dispatcher has yet to take apart."""
+        if op in _CONVOLUTIONS or "transpose" in (name := torch_private.op_name(op)) or not name.endswith("d"):
+            return cls.of(op, args)
+        return cls.of(torch_private.aten("convolution"), (*args[:2], None, [1], [0], [1], False, [0], 1))
+
+    def has_an_operand_on_the_host(self) -> bool:
+        return any(map(is_on_host, self._call.tensors()))
+
     def is_large(self) -> bool:
         return bool(self._both > reserve.chunk_bytes(self.device))
 

@@ -110,11 +110,11 @@ def _after_overflow(fault: Fault, target: Target) -> Iterator[Plan[Any]]:
 
 
 def _may_split(target: ModelTarget) -> bool:
-    """Not one row, a model that returns its loss, a step of `generate` with a cache, or a server's small call."""
+    """Not one row, a model that returns its loss, or a step of `generate` with a cache."""
     call = target.call
     has_a_cache = "past_key_values" in call.arguments[1] and call.count_inputs(ndim=4) > 1
     is_futile = has_a_cache or specs.is_one_row(call.arguments) or _is_likely_futile(Tier.WHOLE, target)
-    return not (call.index.sharded or has_declined(target) or is_futile or call.index.history.is_outsized(call))
+    return not (call.index.sharded or has_declined(target) or is_futile)
 
 
 def _next_count(count: int, fault: Fault, target: Target) -> int:

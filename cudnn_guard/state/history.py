@@ -47,9 +47,10 @@ class ModelHistory:
         self._sizes.pop(id(call), None)
         put_bounded(self._sizes, id(call), size, _RECENT_CALLS)
 
-    def is_outsized(self, call: object) -> bool:
+    def is_outsized(self, call: object, times: int = 2) -> bool:
         """Whether other threads' calls are so much larger that they are to blame for a lack of memory."""
-        return self.is_shared and 2 * self._sizes.get(id(call), math.inf) < max(list(self._sizes.values()), default=0)
+        largest = max(list(self._sizes.values()), default=0)
+        return self.is_shared and times * self._sizes.get(id(call), math.inf) < largest
 
     def allows(self, kind: int) -> bool:
         """Whether the next call of a stateless model, of this kind, is settled."""

@@ -624,6 +624,14 @@ class DispatchMode(_BaseMode):  # type: ignore[misc]
         restack([mode for mode in active_modes() if mode is not self])
 
     @contextlib.contextmanager
+    def inserted(self) -> Iterator[None]:
+        try:
+            self.insert()
+            yield
+        finally:
+            self.remove()
+
+    @contextlib.contextmanager
     def pushed(self) -> Iterator[None]:
         self.push()
         try:

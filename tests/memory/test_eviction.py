@@ -9,7 +9,7 @@ from torch.utils.dlpack import to_dlpack
 
 from cudnn_guard import safe_cudnn
 from cudnn_guard.allocator import fallback
-from cudnn_guard.memory import eviction, idle, placement
+from cudnn_guard.memory import eviction, idle, placement, rates, reclaim
 from cudnn_guard.testing import inject
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="a build for the CPU does not count users before")
@@ -135,6 +135,21 @@ def test_it_ends_once_there_is_room_and_leaves_torch_as_it_was():
     assert all(modes[1:4]) and not any(modes[-3:]) and "data_ptr" not in vars(torch.Tensor)
 
 
+def test_it_ends_where_python_costs_more_than_the_bus(monkeypatch):
+    monkeypatch.setattr(rates, "_SIMULATED", rates._TYPICAL)
+    places, fired = run(Skips(), 8)
+    assert not any(fired[1:4]) and all(fired[4:]) and places[-1]
+
+
+def test_a_larger_input_does_not_have_to_overflow_first():
+    model, fired = Skips(), []
+    with torch.no_grad(), inject("out_of_memory", max_bytes=10 * SIZE) as fault, safe_cudnn():
+        for rows in (64, 64, 140):
+            model(torch.ones(1, rows, 64))
+            fired.append(fault.fired)
+    assert 0 < fired[0] == fired[-1]
+
+
 def test_its_own_failure_changes_nothing(monkeypatch, logs):
     monkeypatch.setattr(placement, "move_out_now", lambda _: 1 / 0)
     assert all(run(Skips())[1]) and any("moving idle tensors" in line for line in logs)
@@ -154,9 +169,10 @@ def test_inductors_buffers_go_in_the_order_in_which_they_are_needed_last(monkeyp
 
     x, columns, moved = torch.randn(64, 64), torch.randn(64, 256), []
     expected = (compiled := torch.compile(products))(x)
-    monkeypatch.setattr(eviction, "_room_on", lambda _: 3.5 * SIZE)
+    monkeypatch.setattr(reclaim, "held_in_a_call", lambda *_: SIZE // 2)
+    monkeypatch.setattr(reclaim, "limit_of", lambda _: 4 * SIZE)
     monkeypatch.setattr(placement, "move_out_now", move)
-    with idle.GeneratedCode(eviction.Eviction(eviction.Need(1), CPU)).evicting():
+    with idle.GeneratedCode(eviction.Eviction(eviction.Need(), CPU)).evicting():
         found = [compiled(x) for _ in range(2)]
     assert moved == [[each[0].data_ptr()] for each in found]
     torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
