@@ -344,13 +344,13 @@ static int64_t limit_for(int device, int64_t size) {
 
 static enum source choose(int device, int64_t size) {
   // Emptying the cache waits for the GPU. While tensor after tensor overflows, once in a while is enough. But a segment
-  // for small tensors would serve many busy ones.
-  bool is_medium = size > 2 * MIB && size <= 64 * MIB;
+  // for small tensors would serve many busy ones, and a large tensor is worth the wait, even one that comes in pages.
+  bool is_medium = size > 2 * MIB && self.promised + size <= 64 * MIB;
   bool is_hasty = state.on_host[device] && is_medium && milliseconds() < emptied_in_vain[device] + 500;
   bool is_second = self.stage == REFUSED || self.mode == HOST_ONLY;
   if (is_second || (self.stage == FIRST_ATTEMPT && is_hasty))
     self.stage = is_second ? SECOND_ATTEMPT : HASTY_ATTEMPT, self.limit = limit_for(device, size);
-  bool has_host = self.stage != FIRST_ATTEMPT && self.limit;
+  bool has_host = (self.stage == SECOND_ATTEMPT || (self.stage == HASTY_ATTEMPT && is_medium)) && self.limit;
   bool is_capped = state.cap[device] && state.on_device[device] + self.created + size > state.cap[device];
   if (is_capped || self.mode == HOST_ONLY) return has_host ? HOST : NOWHERE;
   if ((state.short_gpus >> device & 1) && thread_limit() && !leaves_the_reserve(size))

@@ -211,9 +211,12 @@ def _after_model(target: ModelTarget, was_full: bool) -> None:
     overflow.tell(scope, call.module, call.records_graph)
     if call.index.history.is_outsized(call):  # other threads' calls have filled the GPU
         overflow.forget()
+    device = target.gpu() or torch.device("cpu")
     if overflow.pending_bytes() and (call.index.compiled or not call.records_graph):
         eviction.note_overflow(call.module, call.size)
-    own = LaterCalls(scope, call.module, target.gpu() or torch.device("cpu")) if was_full else target
+        # Micro-batches would leave the same results behind.
+        was_full |= not (call.records_graph or call.index.history.is_shared) and reclaim.is_overfull(device)
+    own = LaterCalls(scope, call.module, device) if was_full else target
     _answer(scope, [own], call.records_graph)
     _report_first_use(scope, [call.module])
 

@@ -18,7 +18,7 @@ from cudnn_guard.allocator import fallback
 from cudnn_guard.memory import placement, rates, reclaim, replay
 from cudnn_guard.state.weak import WeakIdDict
 
-_MARGIN, _MORE_MARGIN, _MOST_MARGIN = 0.05, 0.03, 0.2  # shares of the GPU, for gaps and for what is not foreseen
+_MARGIN, _MORE_MARGIN, _MOST_MARGIN = 0.07, 0.03, 0.2  # shares of the GPU, for gaps and for what is not foreseen
 _IDLE_CALLS = 3
 _WATCHED_OP = 4  # Python's work for each operation, in calls of a tiny one
 
@@ -108,7 +108,7 @@ def for_call(model: Module, size: int, device: torch.device, limit: fallback.Lim
     need = needs.get(size.bit_length()) or needs.setdefault(size.bit_length(), Need())
     if (tally := need.latest) is not None:
         need.latest, need.idle_calls = None, need.idle_calls + 1 if tally.spared is None else 0
-        if tally.spared is not None:
+        if tally.spared is not None and tally.ops:
             speeds = rates.of(device, limit)
             is_in_vain = tally.spared / speeds.bus < _WATCHED_OP * tally.ops / speeds.calls
             need.calls_in_vain = need.calls_in_vain + 1 if is_in_vain else 0

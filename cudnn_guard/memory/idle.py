@@ -178,19 +178,26 @@ class GeneratedCode:
     def _idle(self, frame: FrameType) -> list[UntypedStorage]:
         if any("c10d" in name for name in frame.f_code.co_names):  # a collective may be at work in a thread of its own
             return []
-        reads, next_reads = _reads_in(frame.f_code), dict[UntypedStorage, float]()
+        (reads, calls), next_reads = _places_in(frame.f_code), dict[UntypedStorage, float]()
         for name, value in locals_of(frame).items():
             for storage in filter(self._made.get, _storages_among([value])):
-                later = reads[name][bisect_right(reads[name], frame.f_lasti) :]
-                next_reads[storage] = min(next_reads.get(storage, math.inf), later[0] if later else math.inf)
-        return sorted(next_reads, key=next_reads.__getitem__, reverse=True)
+                next_reads[storage] = min(next_reads.get(storage, math.inf), _next(reads[name], frame))
+        idle = (each for each, place in next_reads.items() if place > _next(calls, frame))
+        return sorted(idle, key=next_reads.__getitem__, reverse=True)
 
 
 @lru_cache(64)
-def _reads_in(code: CodeType) -> dict[str, list[int]]:
-    """The places at which each variable is read."""
-    found = defaultdict(list)
+def _places_in(code: CodeType) -> tuple[dict[str, list[int]], list[int]]:
+    """Those at which each variable is read, and those at which the call of a kernel ends."""
+    reads, calls = defaultdict(list), []
     for each in dis.get_instructions(code):
-        for name in (each.argval if type(each.argval) is tuple else (each.argval,)) * ("LOAD_FAST" in each.opname):
-            found[name].append(each.offset)
-    return found
+        if each.opname == "POP_TOP":
+            calls.append(each.offset)
+        elif "LOAD_FAST" in each.opname:
+            for name in each.argval if type(each.argval) is tuple else (each.argval,):
+                reads[name].append(each.offset)
+    return reads, calls
+
+
+def _next(places: list[int], frame: FrameType) -> float:
+    return next(iter(places[bisect_right(places, frame.f_lasti) :]), math.inf)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -44,11 +45,16 @@ def of(device: torch.device, limit: fallback.Limit) -> Rates:
 
 def _measure(room: torch.Tensor, limit: fallback.Limit) -> Rates:
     first, second = room.chunk(2)
-    stream = torch.cuda.current_stream(room.device)
+    stream, types = torch.cuda.current_stream(room.device), (torch.float32, torch.float16)
+    matrices = {dtype: [each.view(dtype)[: _SIDE**2].view(_SIDE, _SIDE) for each in (first, second)] for dtype in types}
+
+    def product(dtype: torch.dtype) -> None:
+        torch.mm(matrices[dtype][0], matrices[dtype][0], out=matrices[dtype][1])
 
     def milliseconds(run: Callable[[], object]) -> float:
         run()
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        product(torch.float32)  # the GPU stays busy while Python queues the rest
         stream.record_event(start)
         for _ in range(4):
             run()
@@ -56,14 +62,13 @@ def _measure(room: torch.Tensor, limit: fallback.Limit) -> Rates:
         return float(start.elapsed_time(end)) / 4
 
     def products(dtype: torch.dtype) -> float:
-        factor, result = (each.view(dtype)[: _SIDE**2].view(_SIDE, _SIDE) for each in (first, second))
-        return 2 * _SIDE**3 / milliseconds(lambda: torch.mm(factor, factor, out=result))
+        return 2 * _SIDE**3 / milliseconds(partial(product, dtype))
 
     host = None if limit == 0 else pinned.take(room.nbytes, room.device, limit, first)
     data = room.untyped_storage()
     bus = _TYPICAL.bus if host is None else room.nbytes / milliseconds(lambda: host.copy_(data, non_blocking=True))
     memory = room.nbytes / milliseconds(lambda: second.copy_(first))
-    single, half = products(torch.float32), products(torch.float16)
+    single, half = map(products, types)
     tiny, times = first[:1], [time.perf_counter()]
     for _ in range(21):
         tiny.add(1)

@@ -134,6 +134,12 @@ def has_strays() -> bool:
     return fallback.on_host() > 0 and (not gpus or any(map(_has_strays, list(gpus.values()))))
 
 
+def is_overfull(device: torch.device) -> bool:
+    """Whether the program holds more than fits, beside the lasting tensors that have made way."""
+    (limit, allocated, _), gpu = _usage(device), gpus.get(device)
+    return allocated - (gpu.outcome.bytes_of() if gpu else 0) > limit
+
+
 def is_dirty() -> bool:
     """Whether torch's cache may hold host memory that it would hand out."""
     return any(each.is_dirty for each in list(gpus.values()))

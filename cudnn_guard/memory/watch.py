@@ -86,9 +86,9 @@ def _is_overflowing() -> bool:
 
 
 def is_chunked(op: AtenOp, args: tuple[Any, ...]) -> bool:
-    """Whether it is a convolution that has been found to need chunks."""
-    convolution = workspace.Convolution.of(op, args) if _chunking and has_chunked_convolutions() else None
-    return convolution is not None and _is_chunked(convolution)
+    """Whether it is a convolution that needs chunks, as far as that is known without a trial."""
+    may_be = reclaim.is_dirty() or (_chunking and has_chunked_convolutions())
+    return bool(may_be) and (convolution := workspace.Convolution.of(op, args)) is not None and _is_chunked(convolution)
 
 
 def has_chunked_convolutions() -> bool:
@@ -96,7 +96,9 @@ def has_chunked_convolutions() -> bool:
 
 
 def _is_chunked(convolution: workspace.Convolution) -> bool:
-    return any(convolution.key in each.chunked for each in _chunking)
+    """A large workspace could get host memory from torch's cache. Chunks begin by emptying that."""
+    is_at_risk = reclaim.is_dirty() and not forward_pass.passes and convolution.is_large() and _is_overflowing()
+    return is_at_risk or any(convolution.key in each.chunked for each in _chunking)
 
 
 def is_active() -> bool:

@@ -32,8 +32,9 @@ static void not_for_each_tensor_that_overflows(void) {
   emptied_in_vain[0] += 99000;  // however slow this machine is
   assert(on_the_host(empty_segment(20 * MIB)) && on_the_host(empty_pages(PAGE)) && flushes == 1);
   assert(!convolution_workspace(20 * MIB) && flushes == 2);
+  assert(on_the_host(empty_pages(4 * PAGE)) && flushes == 3);
   emptied_in_vain[0] = 0;
-  assert(on_the_host(empty_segment(20 * MIB)) && flushes == 3);
+  assert(on_the_host(empty_segment(20 * MIB)) && flushes == 4);
 }
 
 static void spare_is_used_again_and_dropped(void) {

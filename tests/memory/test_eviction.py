@@ -176,3 +176,18 @@ def test_inductors_buffers_go_in_the_order_in_which_they_are_needed_last(monkeyp
         found = [compiled(x) for _ in range(2)]
     assert moved == [[each[0].data_ptr()] for each in found]
     torch.testing.assert_close(found, [expected] * 2, rtol=0, atol=0)
+
+
+def test_a_batch_is_not_split_where_its_results_alone_do_not_fit():
+    class Cache(Skips):
+        def forward(self, x):
+            return [x := layer(x).sin() for layer in self.layers]
+
+    model, x, fired = Cache(), torch.randn(8, 8, 64), []
+    with torch.no_grad():
+        expected = model(x)
+        with inject("out_of_memory", max_bytes=8 * SIZE) as fault, safe_cudnn() as guard:
+            for _ in range(4):
+                assert all(map(torch.equal, model(x), expected))
+                fired.append(fault.fired)
+    assert 0 < fired[0] == fired[-1] and {each.remedy for each in guard.incidents} == {"host_memory"}
