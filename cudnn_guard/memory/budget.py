@@ -21,6 +21,7 @@ from cudnn_guard.state.weak import WeakIdDict
 
 _MARGIN = 0.025  # of the room, against fragmentation
 _MAX_MARGINS = 6
+_UNTRIED = 0.1  # of what is saved, against an error that no watch would make up for
 _LEAST_SPARE = 2  # saved tensors, until a pass has shown what it needs
 _STEPS_OF_NEED = 40  # for each of which a policy is worked out once
 _IDLE_PASSES = 32
@@ -73,6 +74,7 @@ class Budget:
     _calm: list[Callable[[], object]] = field(default_factory=list)  # weakly, the watched passes since one ran short
     _first: weakref.ref[object] | None = None
     _is_learning: bool = True
+    _has_tried_a_policy: bool = False  # in a watched pass
     _policies: dict[int, Policy] = field(default_factory=dict)
     _latest_size: int = 0
     _large_at: float = 0.0
@@ -118,6 +120,10 @@ class Budget:
         at_the_end = Need(profile.total / profile.size, _LEAST_SPARE * profile.typical * size / profile.size)
         limits = [Limit(each.saved * size, usable - each.spare) for each in self.needs or [at_the_end]]
         scale, absent = size / profile.size, planner.must_be_absent(limits, math.inf)
+        self._has_tried_a_policy |= absent > 0 and self.watched
+        if absent > 0 and not self._has_tried_a_policy:
+            limits = [Limit(each.saved, each.resident - _UNTRIED * profile.total * scale) for each in limits]
+            absent = planner.must_be_absent(limits, math.inf)
         self.policy = Policy()
         if absent > 0 and profile.total and scale:
             key = min(_STEPS_OF_NEED, math.ceil(_STEPS_OF_NEED * absent / scale / profile.total))

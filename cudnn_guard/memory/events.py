@@ -45,7 +45,7 @@ from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 _DOING = "looking after host memory"
 _A_FRACTION = 0.5
-_NOTHING = contextlib.nullcontext()
+_NOTHING: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
 
 class _ThreadState(threading.local):
@@ -97,13 +97,13 @@ def run_model(target: ModelTarget) -> Any:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
                 return target.run()
-        around: contextlib.AbstractContextManager[None] = _NOTHING
-        may_overflow = is_short and not call.records_graph and reclaim.has_overflowed_lately()
+        has_no_graph, around = not call.records_graph, _NOTHING
+        is_crowded = has_no_graph and call.index.history.is_shared and (is_short or _saves_memory(call.module))
+        may_overflow = is_crowded or (is_short and has_no_graph and reclaim.has_overflowed_lately())
         if may_overflow or ((is_short or fragmentation.holders) and _needs_kernels()):
             around = kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code()
-        is_shared = call.index.history.is_shared and not call.records_graph
         with (
-            turns.taking_one(call) if is_shared and (is_short or _saves_memory(call.module)) else _NOTHING,
+            turns.taking_one(call) if is_crowded else _NOTHING,
             around,
             plan.evicting(target) if is_short and call.index.compiled else _NOTHING,
         ):
@@ -239,8 +239,10 @@ def _after_backward(scope: Scope, models: list[Module], roots: Sequence[Any]) ->
     _report_first_use(scope, [*models, scope.site])
     if has_overflowed and not models:
         _without_a_model.put(scope.site, device)
-    if has_overflowed or reclaim.is_dirty():  # before the optimizer takes its state
+    if has_overflowed:  # before the optimizer takes its state
         reclaim.look()
+    else:
+        reclaim.flush_if_affordable()
     _begin_without_a_model(scope)
     forward_pass.forget_ended()
 

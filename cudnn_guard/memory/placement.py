@@ -119,7 +119,8 @@ def make_room(device: torch.device, size: int) -> bool:
     """For so many bytes of tensors, at the cost of saved ones. Returns whether any has moved."""
 
     def missing() -> int:
-        return size + torch.cuda.memory_reserved(device) - fallback.on_host(device) - device_memory.limit_on(device)
+        stats = device_memory.stats_of(device)
+        return size + stats.reserved - fallback.on_host(device) - device_memory.limit_on(device, stats)
 
     return _move_out(device, missing, lasting=False)
 

@@ -72,6 +72,7 @@ class _Gpu:
     next_flush: float = 0.0  # the time from which one more is affordable
     retries: int = 0
     retried_looks: int = 0  # in a row
+    most_retried_looks: int = 1  # before more state moves; it grows, since other streams' caches cause retries too
 
     def wait_longer(self) -> None:
         self.wait = min(_SECOND_WAIT * self.wait, _LONGEST_WAIT)
@@ -228,6 +229,13 @@ def flush() -> None:
             _flush()
 
 
+def flush_if_affordable() -> None:
+    """What has overflowed since the last flush."""
+    is_due = any(gpu.is_dirty and time.monotonic() > gpu.next_flush for gpu in list(gpus.values()))
+    if is_due and not health.is_capturing():
+        flush()
+
+
 def after_the_last_guard() -> None:
     """No code outside a guard gets a cached host segment. What is spare goes at once, or soon if this recurs."""
     state, now = _state, time.monotonic()
@@ -266,8 +274,8 @@ def _look_at(gpu: _Gpu, may_move: bool) -> None:
         _make_way(gpu, work)
     elif may_move and (gpu.collected or gpu.is_outdated):
         _arrange(gpu, has_overflowed=gpu.is_outdated)
-    elif may_move and gpu.retried_looks > 1 and gpu.outcome.has_spare_state and not gpu.is_dirty:
-        gpu.work = max(gpu.work, room) + _ROOMY * limit
+    elif may_move and gpu.retried_looks > gpu.most_retried_looks and gpu.outcome.has_spare_state and not gpu.is_dirty:
+        gpu.work, gpu.most_retried_looks = max(gpu.work, room) + _ROOMY * limit, 16 * gpu.most_retried_looks
         _arrange(gpu, has_overflowed=False)
     elif is_due and (gpu.is_dirty or _has_strays(gpu)):
         _flush()

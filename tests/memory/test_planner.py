@@ -81,3 +81,15 @@ def test_a_watched_pass_has_shown_that_it_fits_only_when_its_graph_has_ended():
     graphs.clear()
     budget.begin(1, None, measures=False)
     assert not budget.watched
+
+
+def test_a_pass_that_is_short_for_the_first_time_without_a_watch_leaves_more_room():
+    def resident(rooms):
+        budget = Budget(profile=Profile(total=1000, ops=10, milliseconds=1.0))
+        for watched, room in rooms:
+            budget.begin(1, None, measures=False)
+            budget.watched = watched
+            _, limits = budget.plan_pass(room, RATES, may_offload=True)
+        return limits[0].resident
+
+    assert resident([(True, 2000), (False, 400)]) == resident([(True, 900), (False, 400)]) - 100
