@@ -309,7 +309,7 @@ class ForwardPass(SavedTensors):
         is_done, self._offloaded_at = self._offloads and self.offload(value), self.total
         if is_done and not self.budget.has_offloaded:
             self.budget.has_offloaded = True
-            overflow.note(value.nbytes, self.thread)
+            overflow.note(value.nbytes, self.thread, is_planned=True)
         return is_done
 
     def _candidates(self) -> list[Value]:

@@ -40,7 +40,8 @@ class _Overflow:
     """What one thread has put in host memory, since that was last answered."""
 
     nbytes: int = 0
-    answered: int = 0  # of those, in the middle of a step
+    planned: int = 0  # of those, which a pass has copied there on purpose
+    answered: int = 0  # in the middle of a step
     is_reported: bool = True
     site: CallSite | None = None  # of the first part that is not reported
 
@@ -92,11 +93,10 @@ def notice_elsewhere() -> None:
         threading.Thread(target=later, name="cudnn_guard", daemon=True).start()
 
 
-def note(nbytes: int, thread: int | None = None) -> bool:
+def note(nbytes: int, thread: int, is_planned: bool = False) -> bool:
     """Count bytes that a thread has put in host memory. Returns whether the rest had been reported."""
-    thread = threading.get_ident() if thread is None else thread
     overflow = pending.setdefault(thread, _Overflow())
-    overflow.nbytes += nbytes
+    overflow.nbytes, overflow.planned = overflow.nbytes + nbytes, overflow.planned + nbytes * is_planned
     if is_first := overflow.is_reported:
         overflow.is_reported, overflow.site = False, call_site.of_thread(thread)
     return is_first
@@ -130,7 +130,8 @@ def answer(
         return None
     overflow.answered = overflow.nbytes
     for targets in choices:
-        found = [budget.note_overflow() for target in targets for budget in budgets.all_of(target.owner)]
+        owners = [target.owner for target in targets] if overflow.nbytes > overflow.planned else []
+        found = [budget.note_overflow() for owner in owners for budget in budgets.all_of(owner)]
         faults = [_fault(overflow, current, next(iter(each.models()), None), training) for each in targets]
         plans = [plan for plan in map(retry.adopt, faults, targets) if plan]
         if is_whole and (plans or any(found)):

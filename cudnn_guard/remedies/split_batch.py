@@ -33,7 +33,7 @@ ADVICE = "If the logits or the loss hold most of the memory, `@cudnn_guard(accum
 _CHUNKS_COST = 1.6  # for memory: they free a workspace only, so they come after what frees activations
 _PAIRWISE_COST = 0.8  # chunks free nearly all that such an operation takes, so they come before any other plan
 _MOST_LACK = 8.0  # beyond it, other tensors are more likely to have filled the GPU than the batch
-_MOST_LACK_IN_THREADS = 2.0
+_MOST_LACK_IN_THREADS = 3.0
 _LAST_RESORT = 20.0  # for an error that may have nothing to do with size
 
 

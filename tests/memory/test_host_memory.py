@@ -8,6 +8,7 @@ from cudnn_guard import cudnn_guard, safe_cudnn
 from cudnn_guard.allocator import fallback
 from cudnn_guard.environment import host_memory
 from cudnn_guard.memory import budget, pinned, watch
+from cudnn_guard.testing import inject
 from tests.memory.jobs import FORMS, flat, stack, survive
 
 ONLY = {"remedies": ["host_memory"]}
@@ -54,6 +55,17 @@ def test_only_what_is_needed_is_taken_and_it_goes_with_the_graph(nothing_pinned)
     assert 0 < held[-1] < fault.peak_bytes / 2
     pinned.drop_spare()
     assert not fallback.pinned()
+
+
+def test_a_planned_copy_is_not_taken_for_an_overflow():
+    model, x = NoModules(), torch.randn(1, 8, 48, 48)
+    with inject("out_of_memory", max_bytes=20 * x.nbytes) as fault, safe_cudnn(**ONLY):
+        for _ in range(5):
+            model(x).backward()
+        (known,), fired = budget.all_of(model), fault.fired
+        known.has_offloaded = False
+        model(x).backward()
+        assert known.has_offloaded and 0 < fired == fault.fired and not known.watched
 
 
 def test_a_long_run_hears_of_it(logs):
