@@ -34,7 +34,9 @@ _is_included = find("_C._dispatch_tls_is_dispatch_key_included", _IN_PLACE)
 _make_library = find("_C._dispatch_library", _IN_PLACE)
 _higher_order_ops = find("_ops._higher_order_ops", _IN_PLACE)
 _skipped_keys = find("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS", _IN_PLACE)
-_key = _parse_key(_KEY_NAME)
+_is_excluded = find("_C._dispatch_tls_is_dispatch_key_excluded", _IN_PLACE)
+_mode_count = find("_C._len_torch_dispatch_stack", _IN_PLACE)
+_key, _python_key = _parse_key(_KEY_NAME), _parse_key("Python")
 _libraries: list[Any] = [torch.library.Library("aten", "IMPL")]
 _kernels: dict[tuple[AtenOp, bool], list[Callable[..., Any]]] = {}
 
@@ -89,10 +91,14 @@ def add_kernel(
     kernels.insert(len(kernels) * is_last, kernel)
     key, switch = (_index_key, intercept_indices) if for_indices else (_key, intercept_ops)
 
+    def redispatch_with_modes(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """torch fails if the keys lead to a mode while `unobserved` hides it."""
+        return op.redispatch(keys.remove(_python_key) if _is_excluded(_python_key) else keys, *args, **kwargs)
+
     def route(keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         switch(False)
         try:
-            function = partial(op.redispatch, keys.remove(key))
+            function = partial(redispatch_with_modes if _mode_count() else op.redispatch, keys.remove(key))
             for later in kernels[:0:-1]:
                 function = partial(_call_kernel, later, function)
             return kernels[0](function, args, kwargs)

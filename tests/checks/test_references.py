@@ -142,3 +142,10 @@ def test_rows_of_padding_and_unnormalised_scores_are_no_fault(logs):
         F.scaled_dot_product_attention(query, query, query, mask).sum().backward()
         F.ctc_loss(query[0].transpose(0, 1), torch.tensor([1, 2]), [8, 8], [1, 1]).backward()
     assert not logs
+
+
+def test_an_rnn_is_compared_under_a_dispatch_mode_in_inference_mode(differences, logs):
+    layer, x = torch.nn.LSTM(4, 8), torch.randn(5, 3, 4)
+    with torch.inference_mode(), Spoiling("nothing", None).pushed(), safe_cudnn():
+        layer(x)
+    assert differences and max(differences) < 1e-4 and not logs
