@@ -28,6 +28,7 @@ class Need:
     """What is known of a model's calls with inputs of about one size."""
 
     margin: float = _MARGIN
+    has_evicted: bool = False
     idle_calls: int = 0  # in a row, which have evicted nothing
     calls_in_vain: int = 0  # in a row, which have lost more time to Python than the bus would have taken
     results: dict[object, int] = field(default_factory=dict)  # their bytes, by operation and rough size of its inputs
@@ -82,7 +83,7 @@ class Eviction:
             elif leaving and placement.move_out_now(leaving):
                 reclaim.note_use(has_overflowed=False)
                 self._room += sum(each.nbytes() for each in leaving if not self.note(each))
-                tally.spared = tally.spared or 0
+                tally.spared, self.need.has_evicted = tally.spared or 0, True
         self._room -= size
         tally.spared = None if tally.spared is None else tally.spared + size
 
@@ -101,11 +102,12 @@ def note_later_overflow(model: Module) -> None:
 
 
 def for_call(model: Module, size: int, device: torch.device, limit: fallback.Limit) -> Eviction | None:
-    """None if no such call has overflowed, nor a smaller one; or if the latest have had room, or gained nothing."""
-    needs = _needs.get(model)
-    if not needs or size.bit_length() + 1 < min(needs) or not (device.type == "cuda" or fallback.simulated):
+    """For a call like one that has overflowed, or no smaller than one that has evicted; and only while that pays."""
+    needs, kind = _needs.get(model) or {}, size.bit_length()
+    is_expected = kind in needs or any(each.has_evicted and key <= kind + 1 for key, each in list(needs.items()))
+    if not (is_expected and (device.type == "cuda" or fallback.simulated)):
         return None
-    need = needs.get(size.bit_length()) or needs.setdefault(size.bit_length(), Need())
+    need = needs.get(kind) or needs.setdefault(kind, Need())
     if (tally := need.latest) is not None:
         need.latest, need.idle_calls = None, need.idle_calls + 1 if tally.spared is None else 0
         if tally.spared is not None and tally.ops:

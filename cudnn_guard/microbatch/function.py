@@ -44,6 +44,7 @@ from cudnn_guard.torch_private import interception
 Gradients = Sequence[Tensor | None]
 Graph = tuple[list[Tensor], list[Tensor]]  # a micro-batch's inputs and outputs
 
+_SLACK = 0.1  # of the memory in use, since gaps in torch's cache differ from pass to pass
 _NOT_REPEATED = (
     "CUDA out of memory, and micro-batches cannot cure it: backward runs their forward pass again, which has given "
     "other values this time. The program may have changed a setting in between."
@@ -122,7 +123,7 @@ class MicroBatchCall:
         if leaves := graphs.leaves_of(outputs):
             self._samples.update({rows: Sample(outputs[0])} if tensors.is_plain(outputs[0]) else {})
             if first_use and not rows.start:
-                dry_run_backward(outputs, list(leaves.values()), self.spec.batch / len(rows), summed=True)
+                self._try_backward(outputs, list(leaves.values()), len(rows))
             if rows == self.parts[-1]:
                 self._stats = headroom.read_for((*outputs, *leaves.values()))
                 if self._may_keep and not first_use and self._stats and self.owner.headroom.allows(self._stats):
@@ -130,6 +131,15 @@ class MicroBatchCall:
         for tensor in own:
             leaves.pop(id(tensor), None)
         return trees.map_tensors(Tensor.detach, output), leaves, [tensor.requires_grad for tensor in outputs]
+
+    def _try_backward(self, outputs: list[Tensor], leaves: list[Tensor], rows: int) -> None:
+        """Under batch norm or dropout, backward cannot go on in smaller micro-batches. So it must fit with ease."""
+        spec, device = self.spec, leaves[0].device
+        is_final = spec.caveats and len(self.parts) < spec.most(self._saved_scope.scope().settings.min_batch)
+        size = int(_SLACK * device_memory.stats_of(device).allocated) if is_final else 0
+        slack = torch.empty(size, dtype=torch.uint8, device=device)
+        dry_run_backward(outputs, leaves, spec.batch / rows, summed=True)
+        del slack
 
     def _prepare(self, arguments: Arguments, rows: Sequence[int]) -> Call:
         part = batch_dims.select(arguments, self.spec.inputs, rows, self.spec.batch)

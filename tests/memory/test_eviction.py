@@ -150,6 +150,15 @@ def test_a_larger_input_does_not_have_to_overflow_first():
     assert 0 < fired[0] == fired[-1]
 
 
+def test_other_sizes_run_plainly_if_nothing_has_ever_been_evicted():
+    model, modes = nn.Linear(64, 64), []
+    model.register_forward_hook(lambda *_: modes.append(bool(idle._modes)))
+    with torch.no_grad(), inject("out_of_memory", max_bytes=SIZE // 2) as fault, safe_cudnn():
+        for rows in (64, 64, 256, 1024):
+            model(torch.ones(1, rows, 64))
+    assert fault.fired == 4 and modes == [False, True, False, False]
+
+
 def test_its_own_failure_changes_nothing(monkeypatch, logs):
     monkeypatch.setattr(placement, "move_out_now", lambda _: 1 / 0)
     assert all(run(Skips())[1]) and any("moving idle tensors" in line for line in logs)
