@@ -24,7 +24,7 @@ _WATCHED_OP = 4  # Python's work for each operation, in calls of a tiny one
 
 
 @dataclass
-class Need:
+class EvictionHistory:
     """What is known of a model's calls with inputs of about one size."""
 
     margin: float = _MARGIN
@@ -44,16 +44,16 @@ class Tally:
     was_too_little: bool = False
 
 
-_needs: WeakIdDict[dict[int, Need]] = WeakIdDict()  # by the model, and then by the bit length of its input's size
+_histories: WeakIdDict[dict[int, EvictionHistory]] = WeakIdDict()  # by the model, and the bit length of an input's size
 _on_host: WeakIdDict[tuple[torch.device, int]] = WeakIdDict()  # by storage; torch counts their bytes as allocated
 
 
 class Eviction:
     """That of one call, on one device and one stream."""
 
-    def __init__(self, need: Need, device: torch.device) -> None:
-        self.need, self.device, self.smallest = need, device, 4 * replay.SMALLEST[device.type]
-        self.tally = need.latest = Tally()
+    def __init__(self, history: EvictionHistory, device: torch.device) -> None:
+        self.history, self.device, self.smallest = history, device, 4 * replay.SMALLEST[device.type]
+        self.tally = history.latest = Tally()
         self._stream = torch_private.raw_stream(device.index) if device.type == "cuda" else None
         self._limit, self._room = reclaim.limit_of(device), 0  # which is at least so much
 
@@ -72,7 +72,7 @@ class Eviction:
 
     def make_room(self, size: int, idle: Callable[[], Iterable[UntypedStorage]]) -> None:
         """For so many bytes, at the cost of the first of these. None goes if all of them would be too little."""
-        margin, tally = self.need.margin * self._limit, self.tally
+        margin, tally = self.history.margin * self._limit, self.tally
         if self._room < size + margin:
             evicted = sum(nbytes for _, (where, nbytes) in list(_on_host.entries.values()) if where == self.device)
             self._room = self._limit - reclaim.held_in_a_call(self.device, evicted)
@@ -83,44 +83,44 @@ class Eviction:
             elif leaving and placement.move_out_now(leaving):
                 reclaim.note_use(has_overflowed=False)
                 self._room += sum(each.nbytes() for each in leaving if not self.note(each))
-                tally.spared, self.need.has_evicted = tally.spared or 0, True
+                tally.spared, self.history.has_evicted = tally.spared or 0, True
         self._room -= size
         tally.spared = None if tally.spared is None else tally.spared + size
 
 
 def note_overflow(model: Module, size: int) -> None:
     """In a call with an input of that size."""
-    need = _needs.setdefault(model, dict).setdefault(size.bit_length(), Need())
-    _widen_margin(need)
-    need.idle_calls = 0
+    history = _histories.setdefault(model, dict).setdefault(size.bit_length(), EvictionHistory())
+    _widen_margin(history)
+    history.idle_calls = 0
 
 
 def note_later_overflow(model: Module) -> None:
     """In the backward pass after a call."""
-    for need in list((_needs.get(model) or {}).values()):
-        _widen_margin(need)
+    for history in list((_histories.get(model) or {}).values()):
+        _widen_margin(history)
 
 
 def for_call(model: Module, size: int, device: torch.device, limit: fallback.Limit) -> Eviction | None:
     """For a call like one that has overflowed, or no smaller than one that has evicted; and only while that pays."""
-    needs, kind = _needs.get(model) or {}, size.bit_length()
-    is_expected = kind in needs or any(each.has_evicted and key <= kind + 1 for key, each in list(needs.items()))
-    if not (is_expected and (device.type == "cuda" or fallback.simulated)):
+    histories, kind = _histories.get(model) or {}, size.bit_length()
+    has_served = (key <= kind + 1 for key, each in list(histories.items()) if each.has_evicted)
+    if not ((kind in histories or any(has_served)) and (device.type == "cuda" or fallback.simulated)):
         return None
-    need = needs.get(kind) or needs.setdefault(kind, Need())
-    if (tally := need.latest) is not None:
-        need.latest, need.idle_calls = None, need.idle_calls + 1 if tally.spared is None else 0
+    history = histories.get(kind) or histories.setdefault(kind, EvictionHistory())
+    if (tally := history.latest) is not None:
+        history.latest, history.idle_calls = None, history.idle_calls + 1 if tally.spared is None else 0
         if tally.spared is not None and tally.ops:
             speeds = rates.of(device, limit)
             is_in_vain = tally.spared / speeds.bus < _WATCHED_OP * tally.ops / speeds.calls
-            need.calls_in_vain = need.calls_in_vain + 1 if is_in_vain else 0
-    return Eviction(need, device) if max(need.idle_calls, need.calls_in_vain) < _IDLE_CALLS else None
+            history.calls_in_vain = history.calls_in_vain + 1 if is_in_vain else 0
+    return Eviction(history, device) if max(history.idle_calls, history.calls_in_vain) < _IDLE_CALLS else None
 
 
-def _widen_margin(need: Need) -> None:
+def _widen_margin(history: EvictionHistory) -> None:
     """If the latest call has found all the room that it looked for."""
-    if (tally := need.latest) is not None and tally.spared is not None and not tally.was_too_little:
-        need.margin, tally.was_too_little = min(_MOST_MARGIN, need.margin + _MORE_MARGIN), True
+    if (tally := history.latest) is not None and tally.spared is not None and not tally.was_too_little:
+        history.margin, tally.was_too_little = min(_MOST_MARGIN, history.margin + _MORE_MARGIN), True
 
 
 def _first(idle: Iterable[UntypedStorage], size: float) -> list[UntypedStorage]:

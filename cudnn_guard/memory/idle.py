@@ -78,7 +78,7 @@ class IdleTensorMode(torch_private.DispatchMode):
         else:
             sizes = list(map(UntypedStorage.nbytes, given))
             key = id(op), *map(int.bit_length, sizes)
-            if (expected := eviction.need.results.get(key, max(sizes, default=0))) >= eviction.smallest:
+            if (expected := eviction.history.results.get(key, max(sizes, default=0))) >= eviction.smallest:
                 unseen(_DOING, eviction.make_room, expected, partial(self._idle, given))
             result = op(*args, **kwargs)
         size = 0
@@ -91,7 +91,7 @@ class IdleTensorMode(torch_private.DispatchMode):
                 if eviction.note(storage) and computes and given:
                     self._made[id(storage)] = _Made(weakref.ref(storage), [weakref.ref(tensor)])
         if not is_view:
-            put_bounded(eviction.need.results, key, size, _MOST_RESULTS)
+            put_bounded(eviction.history.results, key, size, _MOST_RESULTS)
         return result
 
     def _idle(self, busy: list[UntypedStorage]) -> Iterator[UntypedStorage]:

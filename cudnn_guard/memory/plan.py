@@ -20,6 +20,7 @@ from cudnn_guard import torch_private
 from cudnn_guard.allocator import fallback
 from cudnn_guard.diagnosis.errors import FaultKind
 from cudnn_guard.engine import cache
+from cudnn_guard.engine.best_effort import unseen
 from cudnn_guard.engine.fault import Fault
 from cudnn_guard.engine.plan import Call, Plan
 from cudnn_guard.engine.scope import Scope
@@ -225,7 +226,8 @@ def evicting(target: ModelTarget) -> contextlib.AbstractContextManager[None]:
     call, scope = target.call, target.scope
     is_plain = scope.retrying is None and not (scope.dry_run or limits.is_searching())
     if is_plain and (limit := scope.settings.host_limit) != 0 and (call.index.compiled or watch.is_possible(target)):
-        found = eviction.for_call(call.module, call.size, target.gpu() or torch.device("cpu"), limit)
+        device = target.gpu() or torch.device("cpu")
+        found = unseen("looking at the room on the GPU", eviction.for_call, call.module, call.size, device, limit)
         if found is not None:
             return (GeneratedCode if call.index.compiled else IdleTensorMode)(found).evicting()
     return contextlib.nullcontext()

@@ -19,7 +19,7 @@ from torch.nn import Module
 from cudnn_guard.allocator import fallback
 from cudnn_guard.engine.scope import open_scopes
 from cudnn_guard.environment import health
-from cudnn_guard.memory import fragmentation, movable, optimizer_step, pinned, placement, reserve, saved
+from cudnn_guard.memory import fragmentation, movable, optimizer_step, pinned, placement, plugs, reserve, saved
 from cudnn_guard.memory.movable import Use
 from cudnn_guard.state import device_memory
 
@@ -87,7 +87,6 @@ class _State:
     calm_looks: int = 0
     used_at: float = 0.0  # of the latest overflow
     times: deque[float] = field(default_factory=lambda: deque(maxlen=_CALM_LOOKS))  # of the latest looks
-    plugs: list[tuple[int, int, int]] = field(default_factory=list)  # address, size and device
     left_at: float = -_RECURRING  # when the last guard ended with anything to give back
     timer: threading.Timer | None = None
 
@@ -119,7 +118,7 @@ def held_in_a_call(device: torch.device, on_host: int) -> int:
     if device.type != "cuda":
         return int(held_on(device))
     on_host += gpu.outcome.bytes_of() if (gpu := gpus.get(device)) else 0
-    return device_memory.stats_of(device).allocated - _plugged(device) - min(on_host, fallback.on_host(device))
+    return device_memory.stats_of(device).allocated - plugs.bytes_on(device) - min(on_host, fallback.on_host(device))
 
 
 def may_hold_operands() -> bool:
@@ -242,9 +241,9 @@ def after_the_last_guard() -> None:
     reserve.release()
     saved.end_abandoned_copies()
     optimizer_step.chunking.end()
-    if not health.is_capturing() and (state.plugs or is_dirty()):
+    if not health.is_capturing() and (plugs.held or is_dirty()):
         with _lock:
-            _flush(plugs=False)
+            _flush(plugs_holes=False)
     if now > state.left_at + _RECURRING:
         _let_go()
     elif state.timer is None or not state.timer.is_alive():
@@ -347,11 +346,7 @@ def _usage(device: torch.device) -> _Usage:
     if device.type != "cuda":
         return _Usage(*next((gpu.usage() for gpu in fallback.simulated), (0, 0)), 0)
     stats = device_memory.stats_of(device)
-    return _Usage(device_memory.limit_on(device, stats), stats.allocated - _plugged(device), stats.retries)
-
-
-def _plugged(device: torch.device) -> int:
-    return sum(size for _, size, index in _state.plugs if index == device.index)
+    return _Usage(device_memory.limit_on(device, stats), stats.allocated - plugs.bytes_on(device), stats.retries)
 
 
 def _let_go_later() -> None:
@@ -384,42 +379,16 @@ def _drop_spare() -> None:
     pinned.drop_spare()
 
 
-def _flush(plugs: bool = True) -> None:
+def _flush(plugs_holes: bool = True) -> None:
     start = time.monotonic()
     saved.end_abandoned_copies()
-    while _state.plugs:
-        torch.cuda.caching_allocator_delete(_state.plugs.pop()[0])
+    plugs.remove()
     torch.cuda.empty_cache()
-    if plugs:
-        _plug_holes()
+    if plugs_holes:
+        plugs.insert()
     for gpu in list(gpus.values()):
         limit, allocated, _ = _usage(gpu.device)
         gpu.segments = fallback.on_host(gpu.device)
-        gpu.resting = gpu.segments - _plugged(gpu.device)
+        gpu.resting = gpu.segments - plugs.bytes_on(gpu.device)
         gpu.looks, gpu.is_dirty, gpu.room = 0, False, limit - allocated + gpu.resting
         gpu.next_flush = start + (time.monotonic() - start) / _SHARE_FOR_FLUSHING
-
-
-def _plug_holes() -> None:
-    """Take the free parts of the host segments that a lasting tensor holds on to, so that no busy tensor gets them."""
-    if fallback.library is None or not fallback.on_host():
-        return
-    bytes_on_host, wrong = fallback.library.c.bytes_on_host, list[int]()
-    holes = [
-        (block["size"], segment["device"], segment["stream"])
-        for segment in torch.cuda.memory_snapshot()
-        if segment["stream"] != fallback.STREAM_OF_MOVED and bytes_on_host(segment["address"], segment["total_size"])
-        for block in segment["blocks"]
-        if block["state"] == "inactive" and (block["size"] > device_memory.MIB) == (segment["segment_type"] == "large")
-        if 4 * bytes_on_host(block["address"], block["size"]) > block["size"]
-    ]
-    for hole in sorted(holes, reverse=True):  # or a small plug that misses its hole would spoil a large one
-        with fallback.using(fallback.Mode.GPU_ONLY), contextlib.suppress(torch.cuda.OutOfMemoryError):
-            for _ in range(8):  # a hole on the GPU may be of the same size
-                address = torch.cuda.caching_allocator_alloc(*hole)
-                if bytes_on_host(address, hole[0]):
-                    _state.plugs.append((address, *hole[:2]))
-                    break
-                wrong.append(address)
-    for address in wrong:
-        torch.cuda.caching_allocator_delete(address)

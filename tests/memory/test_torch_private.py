@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import weakref
 
 import pytest
 import torch
@@ -98,6 +99,13 @@ def test_a_callback_ends_backward_with_its_error():
 @pytest.mark.parametrize("words", ["Tried to allocate", "Allocation was preemptively rejected. Requested size:"])
 def test_the_size_in_torchs_message(words):
     assert 2**31 <= requested_bytes(f"CUDA out of memory. {words} 2.00 GiB. GPU 0 has 80.00 GiB") < 1.1 * 2**31
+
+
+def test_a_tensor_that_only_cpp_holds_does_not_pass_for_pythons():
+    holder = torch.ones(2, requires_grad=True)
+    holder.grad = torch.ones(2)
+    ref = weakref.ref(holder.grad)
+    assert private.owners(private.revive(ref)) == 2
 
 
 def test_a_tensor_counts_its_owners_in_cpp():
