@@ -45,7 +45,6 @@ from cudnn_guard.state.weak import WeakIdDict, put_bounded
 
 _DOING = "looking after host memory"
 _A_FRACTION = 0.5
-_NOTHING: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
 
 
 class _ThreadState(threading.local):
@@ -97,17 +96,8 @@ def run_model(target: ModelTarget) -> Any:
         if limits.is_searching(look_again=not call.warmed_up):
             with limits.forbidding():
                 return target.run()
-        has_no_graph, around = not call.records_graph, _NOTHING
-        is_crowded = has_no_graph and call.index.history.is_shared and (is_short or _saves_memory(call.module))
-        may_overflow = is_crowded or (is_short and has_no_graph and reclaim.has_overflowed_lately())
-        if may_overflow or ((is_short or fragmentation.holders) and _needs_kernels()):
-            around = kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code()
-        with (
-            turns.taking_one(call) if is_crowded else _NOTHING,
-            around,
-            plan.evicting(target) if is_short and call.index.compiled else _NOTHING,
-        ):
-            output = target.run()
+        may_need_help = is_short or fragmentation.holders or cache.owners
+        output = _run_with_help(target, is_short) if may_need_help else target.run()
     except Exception as error:
         _forget_if_in_vain(error)
         raise
@@ -172,6 +162,21 @@ def after_update(scope: Scope) -> None:
 
 def _is_short() -> bool:
     return bool(fallback.pinned() or overflow.pending)
+
+
+def _run_with_help(target: ModelTarget, is_short: bool) -> Any:
+    call, has_no_graph = target.call, not target.call.records_graph
+    is_crowded = has_no_graph and call.index.history.is_shared and (is_short or _saves_memory(call.module))
+    may_overflow = is_crowded or (is_short and has_no_graph and reclaim.has_overflowed_lately())
+    needs_kernels = may_overflow or ((is_short or fragmentation.holders) and _needs_kernels())
+    with contextlib.ExitStack() as stack:
+        if is_crowded:
+            stack.enter_context(turns.taking_one(call))
+        if needs_kernels:
+            stack.enter_context(kernels.switched_on() if watch.is_possible(target) else kernels.in_compiled_code())
+        if is_short and call.index.compiled:
+            stack.enter_context(plan.evicting(target))
+        return target.run()
 
 
 def _saves_memory(model: Module) -> bool:

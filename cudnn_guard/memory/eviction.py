@@ -54,12 +54,8 @@ class Eviction:
     def __init__(self, history: EvictionHistory, device: torch.device) -> None:
         self.history, self.device, self.smallest = history, device, 4 * replay.SMALLEST[device.type]
         self.tally = history.latest = Tally()
-        self._stream = torch_private.raw_stream(device.index) if device.type == "cuda" else None
+        self.is_on_own_stream = torch_private.stream_check(device)  # a CUDA graph is warmed up and captured on another
         self._limit, self._room = reclaim.limit_of(device), 0  # which is at least so much
-
-    def is_on_own_stream(self) -> bool:
-        """A CUDA graph is warmed up and captured on another."""
-        return self._stream is None or torch_private.raw_stream(self.device.index) == self._stream
 
     def note(self, storage: UntypedStorage) -> bool:
         """The call has made it. Returns whether it could make way."""

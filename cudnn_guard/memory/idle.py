@@ -86,7 +86,7 @@ class IdleTensorMode(torch_private.DispatchMode):
             storage = tensor.untyped_storage()
             if (made := self._made.get(id(storage))) is not None and made.storage() is storage:
                 made.users[:] = [*(ref for ref in made.users if ref() is not None), weakref.ref(tensor)]
-            elif not any(storage is each for each in given):
+            elif storage not in given:
                 size += storage.nbytes()
                 if eviction.note(storage) and computes and given:
                     self._made[id(storage)] = _Made(weakref.ref(storage), [weakref.ref(tensor)])
@@ -98,7 +98,7 @@ class IdleTensorMode(torch_private.DispatchMode):
         for key, made in list(self._made.items()):
             if (storage := made.storage()) is None:
                 self._made.pop(key, None)
-            elif not any(storage is each for each in busy) and _is_pythons_alone(storage, made.users):
+            elif storage not in busy and _is_pythons_alone(storage, made.users):
                 yield storage
 
 

@@ -94,10 +94,7 @@ class Recorder(torch_private.DispatchMode):
         self._policy, self._rates, self._watched = policy, rates, watched
         self._planned = policy.ops and {id(op): least for op, least in policy.ops.items()}
         self._smallest = SMALLEST.get(device.type, math.inf)
-        self._index, self._stream = (
-            device.index,
-            torch_private.raw_stream(device.index) if device.type == "cuda" else None,
-        )
+        self.is_on_own_stream = torch_private.stream_check(device)
         self._held: dict[int, weakref.ref[Value]] = {}  # by the storage's id; the others hang on their storages
         self._tagged: list[weakref.ref[UntypedStorage]] = []
         self.on_other_streams: set[int] = set()  # storages that may be in use for longer than they seem to
@@ -129,9 +126,6 @@ class Recorder(torch_private.DispatchMode):
             if (least < math.inf or self._watched) and torch.is_grad_enabled():
                 self._record(kind, args, kwargs, result, target, least)
         return result
-
-    def is_on_own_stream(self) -> bool:
-        return self._stream is None or torch_private.raw_stream(self._index) == self._stream
 
     def price_of(self, value: Value) -> float:
         is_known = value.call is not None

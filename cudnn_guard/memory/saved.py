@@ -136,7 +136,7 @@ class SavedTensors:
         self.lock = threading.RLock()
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self._side = side_streams(device)[0] if self._stream and host_limit != 0 else None  # now, while there is room
-        self._index, self._raw_stream = device.index, self._stream and self._stream.cuda_stream
+        self._is_on_own_stream = torch_private.stream_check(device)
         self._ready: Any = self._side and torch.cuda.Event()
         self._copied: deque[weakref.ref[Value]] = deque()  # in both places, the one that is needed last first
         self._away: list[weakref.ref[Value]] = []  # on the host only
@@ -336,9 +336,6 @@ class SavedTensors:
             del view.tensor
         saved.views, saved.absent, value.data, value.replayed = [], gain, None, None
         self.absent += gain
-
-    def _is_on_own_stream(self) -> bool:
-        return self._stream is None or torch_private.raw_stream(self._index) == self._raw_stream
 
 
 def _as(value: Value, dtype: torch.dtype) -> Tensor:

@@ -57,7 +57,7 @@ def for_convolution(op: AtenOp, kernel: Kernel) -> Kernel:
             return op(*args, **kwargs)
 
     def choosing(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        is_short = fallback.library is not None and fallback.pinned() and args[0].is_cuda and fallback.on_host()
+        is_short = _is_overflowing() and args[0].is_cuda
         if is_short and not (is_active() or torch_private.is_tracing() or health.is_capturing()):
             function = watched if _needs_a_watch(op, args) else function
         return kernel(function, args, kwargs)
@@ -140,31 +140,35 @@ class MemoryPressureMode(torch_private.DispatchMode):
                         return result
             args = self._with_copies(op, args) if _is_overflowing() else args
             convolution = workspace.Convolution.of(op, args)
-            run, room = self._arrange(op, args, kwargs, convolution)
+            run, room = self._way_to_run(op, args, kwargs, convolution)
         result, start = self._persist(run, take_back, convolution is not None)
         if op is _NEW_ZEROS and tensors.is_plain(result):
             self._zeros = torch_private.storage_id(result)
         if room is not None:
             room.take()
-        if self._sees_all and fallback.on_host() > self._harmless:
+        if self._sees_all and self._may_use_the_host():
             self._note_use_of_the_host(op, (args, kwargs), result, start)
         return result
 
-    def _arrange(
+    def _way_to_run(
         self, op: AtenOp, args: tuple[Any, ...], kwargs: dict[str, Any], convolution: workspace.Convolution | None
     ) -> tuple[Callable[[], Any], reserve.Reserve | None]:
         """How a convolution, a product or attention is to run, and the reserve if it needs that."""
         if convolution and self._needs_chunks(convolution):
-            is_managed = forward_pass.of_thread(self._thread) and not convolution.reads_host_memory()
+            reads_the_host = convolution.reads_host_memory()
+            is_managed = forward_pass.of_thread(self._thread) and not reads_the_host
             if is_managed and self._budget.watched:
                 self._find_room(convolution, reserve.chunk_bytes(convolution.device), offloading=True)
-            is_cramped = convolution.reads_host_memory() or not (is_managed or _has_room(convolution, workspaces=0))
+            is_cramped = reads_the_host or not (is_managed or _has_room(convolution, workspaces=0))
             room = self._reserve(convolution.device) if is_cramped and fallback.library is not None else None
             return partial(convolution.in_chunks, room.run if room else None), room
         if self._may_chunk and _is_overflowing() and (place := workspace.factor_to_cut(op, args)) is not None:
             room = self._reserve(args[0].device)
             return partial(workspace.product_in_chunks, op, args, kwargs, place, room.run), room
         return partial(op, *args, **kwargs), None
+
+    def _may_use_the_host(self) -> bool:
+        return fallback.on_host() > self._harmless
 
     def _note_use_of_the_host(self, op: AtenOp, given: Any, result: Any, start: Any) -> None:
         if any(map(_slows_down, trees.tensors((given, result)))):
@@ -196,7 +200,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
         for_libraries = [_flush, _make_room]  # which allocate by themselves
         while True:
             try:
-                start = self._budget.meter.mark() if fallback.on_host() > self._harmless else None
+                start = self._budget.meter.mark() if self._may_use_the_host() else None
                 with fallback.using(mode):
                     return run(), start
             except RuntimeError as error:
@@ -220,7 +224,7 @@ class MemoryPressureMode(torch_private.DispatchMode):
 
     def _may_relieve(self) -> bool:
         """Looking takes longer than most operations do, and an attempt in vain much longer still."""
-        if not (self._has_run_dry or self._harmless < fallback.on_host()):
+        if not (self._has_run_dry or self._may_use_the_host()):
             return bool(forward_pass.passes)
         return any(each.can_relieve() for each in forward_pass.of_thread(self._thread))
 

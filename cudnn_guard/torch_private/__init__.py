@@ -293,6 +293,14 @@ _use_count = find(  # in torch 2.4, only a build for CUDA has it
 free_blas_workspaces: Callable[[], None] = find("_C._cuda_clearCublasWorkspaces", None, nothing)
 
 
+def stream_check(device: torch.device) -> Callable[[], bool]:
+    """A function that says whether a device's current stream is still the one that it is now."""
+    if device.type != "cuda":
+        return lambda: True
+    index, stream = device.index, raw_stream(device.index)
+    return lambda: raw_stream(index) == stream
+
+
 def allocator_settings() -> str | None:
     """As in PYTORCH_CUDA_ALLOC_CONF. Setting one option resets the others."""
     settings: str | None = _memory_snapshot().get("allocator_settings", {}).get("PYTORCH_CUDA_ALLOC_CONF")

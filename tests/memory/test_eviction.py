@@ -8,18 +8,14 @@ from torch import nn
 from torch.utils.dlpack import to_dlpack
 
 from cudnn_guard import safe_cudnn
-from cudnn_guard.allocator import fallback
 from cudnn_guard.memory import eviction, idle, placement, rates, reclaim
+from cudnn_guard.memory.reserve import is_on_host
 from cudnn_guard.testing import inject
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.6", reason="a build for the CPU does not count users before")
 
 CPU = torch.device("cpu")
 SIZE = 4 * 64 * 64  # bytes
-
-
-def is_on_host(tensor):
-    return fallback.holds(tensor.untyped_storage())
 
 
 class Skips(nn.Module):
@@ -38,12 +34,12 @@ class Skips(nn.Module):
         return sum(skips), places
 
 
-def run(model, calls=4, mode=torch.no_grad, tensors=8, **options):
+def run(model, calls=4, mode=torch.no_grad):
     """Where the last call's tensors were, and how often each call has overflowed."""
     x, fired = torch.randn(1, 64, 64), []
     with mode():
         expected, _ = model(x)
-        with inject("out_of_memory", max_bytes=tensors * SIZE) as fault, safe_cudnn(**options) as guard:
+        with inject("out_of_memory", max_bytes=8 * SIZE) as fault, safe_cudnn() as guard:
             for _ in range(calls):
                 before, (found, places) = fault.fired, model(x)
                 assert torch.equal(found, expected)

@@ -42,6 +42,15 @@ def test_shared_storages():
     assert private.storage_id(tensor) in private.shared_storages()
 
 
+def test_a_stream_check_remembers_its_devices_stream(monkeypatch):
+    current = {0: 7, 1: 8}
+    monkeypatch.setattr(private, "raw_stream", current.get)
+    checks = [private.stream_check(torch.device(name)) for name in ("cpu", "cuda:0", "cuda:1")]
+    assert [each() for each in checks] == [True, True, True]
+    current[1] = 7
+    assert [each() for each in checks] == [True, True, False]
+
+
 def test_kernel_flags():
     before = private.kernel_flags()
     with torch.backends.cudnn.flags(enabled=False, allow_tf32=not torch.backends.cudnn.allow_tf32):
